@@ -1,5 +1,6 @@
 """Where things are, and the few helpers that every build step shares."""
 
+import fcntl
 import hashlib
 import pathlib
 import shlex
@@ -15,6 +16,7 @@ FORK = ROOT / "jax_fork"
 TREE = FORK / "tree"
 CACHE = FORK / "cache"
 DIST = ROOT / "dist"
+LOCK = FORK / ".lock"
 
 Arg = str | pathlib.Path
 
@@ -97,3 +99,21 @@ def output(
 
 def pip(*args: Arg, python: Arg = sys.executable, failure: str = "") -> None:
   output(python, "-P", "-m", "pip", *args, failure=failure)
+
+
+@contextmanager
+def locked(path: pathlib.Path) -> Iterator[None]:
+  """Keeps other builds of this checkout away from what `path` stands for."""
+  path.parent.mkdir(parents=True, exist_ok=True)
+  with path.open("a") as file:
+    fcntl.flock(file, fcntl.LOCK_EX)
+    yield
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+  """Ends the program with a BuildError's message, and no traceback."""
+  try:
+    yield
+  except BuildError as error:
+    sys.exit(f"error: {error}")

@@ -1,0 +1,61 @@
+# Names the jobs. They are carried out in build/, starting at build/cli.py.
+
+MPI = mpich
+TESTS =
+FILES =
+JAX =
+
+# Values travel unexpanded in the environment, so no shell ever parses them.
+$(foreach name,MPI TESTS FILES JAX JAX_TESTS PYTHON,\
+  $(eval override $(name) := $$(value $(name)))$(eval export $(name)))
+
+RUN = @sh build/python.sh build/cli.py $@
+
+.NOTPARALLEL:
+.PHONY: help demo test wheel lint import export check-export check-patches \
+  test-upstream benchmark-overhead bump bump-continue bump-abort clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+ ?:.*## / {printf "%-19s %s\n", $$1, $$2}' Makefile
+
+demo: ## Check a gradient across 2 MPI ranks [MPI=openmpi]
+	$(RUN) "$$MPI"
+
+test: ## Test the installed wheels [MPI=openmpi] [TESTS=tests/mpi]
+	$(RUN) "$$MPI" "$$TESTS"
+
+wheel: ## Build the jax and jaxmpi wheels in dist/
+	$(RUN)
+
+lint: ## Run ruff and mypy
+	$(RUN)
+
+import: ## Turn patches/ into commits to edit, in jax_fork/tree
+	$(RUN)
+
+export: ## Write those commits back to patches/
+	$(RUN)
+
+check-export: ## Check that an export would change nothing
+	$(RUN)
+
+check-patches: ## Check that each patch's test passes on the fork only
+	$(RUN)
+
+test-upstream: ## Compare JAX's tests with stock [JAX_TESTS=path] [FILES=api]
+	$(RUN) "$$JAX_TESTS" "$$FILES"
+
+benchmark-overhead: ## Time programs with no effects beside stock JAX
+	$(RUN)
+
+bump: ## Rebase the patches onto the release JAX=x.y.z
+	$(RUN) "$$JAX"
+
+bump-continue: ## Go on with a bump that stopped at a conflict
+	$(RUN)
+
+bump-abort: ## Undo a bump that stopped at a conflict
+	$(RUN)
+
+clean: ## Delete all that was built or fetched, but not jax_fork/tree
+	$(RUN)

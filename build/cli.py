@@ -1,0 +1,143 @@
+"""The jobs that the Makefile names. It passes its variables as arguments."""
+
+import os
+import pathlib
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+
+import bump
+import environments
+import patch_tests
+import sdist
+import tree
+import upstream_tests
+import wheels
+from project import (
+  CACHE,
+  DIST,
+  LOCK,
+  ROOT,
+  Arg,
+  BuildError,
+  locked,
+  reporting,
+  say,
+  show,
+)
+
+_DEMO_LIMIT_SECONDS = 600
+
+
+def _run(*command: Arg) -> None:
+  if status := subprocess.run(command, cwd=ROOT, check=False).returncode:
+    sys.exit(status)
+
+
+def _python(mpi: str, *, tools: bool) -> pathlib.Path:
+  if mpi not in ("mpich", "openmpi"):
+    raise BuildError(f'MPI="{mpi}" is not known. Use mpich or openmpi.')
+  return environments.with_extension(mpi, tools=tools)
+
+
+def _words(text: str) -> list[str]:
+  try:
+    return shlex.split(text)
+  except ValueError as error:
+    raise BuildError(f"Cannot split {text} into words: {error}.") from None
+
+
+def wheel() -> None:
+  with locked(LOCK):
+    for path in wheels.both():
+      print(show(path))
+
+
+def demo(mpi: str) -> None:
+  python = _python(mpi, tools=False)
+  os.environ |= {
+    "MPIEXEC_TIMEOUT": str(_DEMO_LIMIT_SECONDS),
+    # Open MPI otherwise refuses a container's root user, and a single core.
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+  }
+  _run(python.with_name("mpiexec"), "-n", "2", python, "examples/demo.py")
+
+
+def test(mpi: str, selection: str) -> None:
+  words = _words(selection)
+  python = _python(mpi, tools=True)
+  # -P keeps the folders jaxmpi/ and build/ from shadowing installed packages.
+  _run(python, "-P", "-m", "pytest", "-n", "auto", "--maxprocesses=8", *words)
+
+
+def lint() -> None:
+  python = _python(environments.DEFAULT_MPI, tools=True)
+  _run(python, "-P", "-m", "ruff", "check")
+  _run(python, "-P", "-m", "mypy")
+
+
+def import_() -> None:
+  with locked(LOCK):
+    tree.import_series()
+  say(f"Edit the commits in {show(tree.TREE)}, then run `make export`")
+
+
+def check_patches() -> None:
+  environments.with_fork()
+  patch_tests.check()
+
+
+def test_upstream(path: str, names: str) -> None:
+  files = upstream_tests.select(path, _words(names))
+  environments.with_fork()
+  upstream_tests.compare(files, None)
+
+
+def bump_start(version: str) -> None:
+  with locked(LOCK):
+    bump.start(version.strip())
+  check_patches()
+
+
+def bump_continue() -> None:
+  with locked(LOCK):
+    bump.resume()
+  check_patches()
+
+
+def benchmark() -> None:
+  python = environments.with_fork()
+  stock = sdist.stock(sdist.read_pin())
+  _run(python, "benchmarks/overhead.py", stock)
+
+
+@locked(LOCK)
+def clean() -> None:
+  for folder in (DIST, CACHE, *ROOT.glob(".venv-*"), ROOT / ".venv"):
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+_JOBS: dict[str, Callable[..., None]] = {
+  "demo": demo,
+  "test": test,
+  "wheel": wheel,
+  "lint": lint,
+  "import": import_,
+  "export": locked(LOCK)(tree.export_series),
+  "check-export": locked(LOCK)(tree.check_export),
+  "check-patches": check_patches,
+  "test-upstream": test_upstream,
+  "benchmark-overhead": benchmark,
+  "bump": bump_start,
+  "bump-continue": bump_continue,
+  "bump-abort": locked(LOCK)(bump.abort),
+  "clean": clean,
+}
+
+if __name__ == "__main__":
+  with reporting():
+    _JOBS[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,152 @@
+"""Runs JAX's own tests on stock JAX and on the fork, and compares outcomes."""
+
+import collections
+import fnmatch
+import importlib.metadata
+import os
+import pathlib
+import sys
+from collections.abc import Sequence
+
+import outcomes
+import sdist
+from project import (
+  CACHE,
+  ROOT,
+  BuildError,
+  digest,
+  output,
+  read_lines,
+  say,
+  scratch,
+  show,
+)
+
+DEFAULT_FILES = (
+  *("api", "core", "custom_api", "batching", "lax_control_flow"),
+  *("jaxpr_effects", "debugging_primitives", "python_callback", "tree_util"),
+  *("custom_linear_solve", "custom_root", "mutable_array", "checkify", "ode"),
+  *("pjit", "shard_map"),
+)
+EXPECTED = ROOT / "tests" / "upstream_differences.txt"
+_REPOSITORY = "https://github.com/jax-ml/jax"
+_LOGS = CACHE / "test-upstream"
+# Packages whose presence or version changes what stock JAX's tests do.
+_RELEVANT = {
+  *("jaxlib", "numpy", "scipy", "ml_dtypes", "pytest", "absl-py"),
+  *("hypothesis", "cloudpickle", "flatbuffers", "rich"),
+}
+
+
+def _fetch_tests(version: str) -> pathlib.Path:
+  tag = f"jax-v{version}"
+  checkout = CACHE / tag
+  if not checkout.exists():
+    say(f"Fetching the tests of {tag}")
+    with scratch() as folder:
+      output(
+        *("git", "clone", "--depth=1", f"--branch={tag}"),
+        *(_REPOSITORY, folder / tag),
+        env={**os.environ, "GIT_TERMINAL_PROMPT": "0"},
+        failure=f"Cannot fetch the tag {tag} from {_REPOSITORY}, and the sdist "
+        "has no tests. Get a checkout of JAX of this or a nearby version, and "
+        "run `make test-upstream JAX_TESTS=/path/to/jax/tests`.",
+      )
+      (folder / tag).rename(checkout)
+  return checkout
+
+
+def select(path: str, names: Sequence[str]) -> list[pathlib.Path]:
+  """Finds the test files in a checkout or its tests/, or takes a single one."""
+  if not path:
+    path = str(_fetch_tests(sdist.read_pin().version))
+  folder = pathlib.Path(path).expanduser().resolve()
+  if folder.is_file():
+    return [folder]
+  if not folder.is_dir():
+    raise BuildError(
+      f"JAX_TESTS={path} does not exist. Name a checkout of JAX, its tests/ "
+      "folder, or one test file."
+    )
+  if (folder / "tests").is_dir():
+    folder /= "tests"
+  files = [
+    folder / f"{name.removesuffix('.py').removesuffix('_test')}_test.py"
+    for name in names or DEFAULT_FILES
+  ]
+  if missing := [file.name for file in files if not file.is_file()]:
+    raise BuildError(
+      f"{show(folder)} has no {', '.join(missing)}. Check JAX_TESTS, or choose "
+      'the files, as in FILES="api core".'
+    )
+  return files
+
+
+def _expected() -> dict[str, str]:
+  reasons = {}
+  for line in read_lines(EXPECTED):
+    pattern, *reason = line.split(maxsplit=1)
+    if not reason:
+      raise BuildError(f"{show(EXPECTED)} gives no reason for {pattern}.")
+    reasons[pattern] = reason[0]
+  return reasons
+
+
+def on_stock(file: pathlib.Path) -> dict[str, str]:
+  """Runs a file on stock JAX, unless it has run in the same setting."""
+  pin = sdist.read_pin()
+  packages = {
+    f"{package.name}=={package.version}"
+    for package in importlib.metadata.distributions()
+    if package.name in _RELEVANT
+  }
+  flags = {
+    f"{name}={value}"
+    for name, value in os.environ.items()
+    if name.startswith(("JAX_", "XLA_")) and name != "JAX_TESTS"
+  }
+  key = digest(
+    pin.text(), sys.version, file.read_bytes(), *sorted(packages | flags)
+  )
+  log = _LOGS / f"{file.stem}-stock-{key}.jsonl"
+  return outcomes.run(file, sdist.stock(pin), log)
+
+
+def _on_fork(file: pathlib.Path, tree: pathlib.Path | None) -> dict[str, str]:
+  with scratch() as folder:
+    found = outcomes.run(file, tree, folder / "log.jsonl")
+    _LOGS.mkdir(exist_ok=True)
+    (folder / "log.txt").rename(_LOGS / f"{file.stem}-fork.txt")
+  return found
+
+
+def compare(files: Sequence[pathlib.Path], tree: pathlib.Path | None) -> None:
+  """Lists each difference, and fails if the fork loses a test unexpectedly."""
+  expected = _expected()
+  problems = []
+  for file in files:
+    say(f"Running {file.name} on stock JAX and on the fork")
+    stock, fork = on_stock(file), _on_fork(file, tree)
+    for side, found in (("stock", stock), ("fork", fork)):
+      counts = sorted(collections.Counter(found.values()).items())
+      print(f"  {side}:", ", ".join(f"{n} {what}" for what, n in counts))
+    if outcomes.WHOLE_FILE in stock | fork:
+      problems.append(f"{file.name} did not load, so nothing was compared")
+      continue
+    for name in sorted(stock | fork):
+      before, after = stock.get(name, "absent"), fork.get(name, "absent")
+      if before == after:
+        continue
+      test = f"{file.name}::{name}"
+      reasons = [r for p, r in expected.items() if fnmatch.fnmatch(test, p)]
+      note = f" (expected: {reasons[0]})" if reasons else ""
+      print(f"  {before} -> {after}: {test}{note}")
+      if before == "passed" and not reasons:
+        problems.append(f"{test} passes on stock JAX only")
+  if problems:
+    raise BuildError(
+      "\n  ".join(["The fork is not shown to be safe.", *problems])
+      + f"\npytest's output is in {show(_LOGS)}/. If a test asserts the very "
+      f"fault that a patch fixes, list it in {show(EXPECTED)}."
+    )
+  say("The fork loses no test that is not listed as expected")

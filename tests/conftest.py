@@ -1,0 +1,12 @@
+import pytest
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+  """Gives each file to one worker, and all the MPI tests to the same one.
+
+  Ranks spin while they wait, so two jobs at once would starve each other.
+  """
+  for item in items:
+    group = "mpi" if item.path.parent.name == "mpi" else item.path.stem
+    item.add_marker(pytest.mark.xdist_group(group))
