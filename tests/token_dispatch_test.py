@@ -1,0 +1,183 @@
+"""Tokens as arguments and results of compiled programs."""
+
+import subprocess
+import sys
+
+from absl.testing import absltest
+from absl.testing import parameterized
+import jax
+from jax import lax
+from jax._src import core
+from jax._src import test_util as jtu
+from jax.experimental import io_callback
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+jax.config.parse_flags_with_absl()
+jtu.request_cpu_devices(2)
+
+
+def join_twice(t, u):
+  return lax.after_all(t, u), lax.after_all(t, u)
+
+
+def from_while(t, u):
+  body = lambda c: (c[0] + 1, *join_twice(*c[1:]))
+  return lax.while_loop(lambda c: c[0] < 3, body, (0, t, u))[1:]
+
+
+def from_scan(t, u):
+  return lax.scan(lambda c, _: ((c[0], c[0]), None), (t, u), length=3)[0]
+
+
+class TokenTestCase(jtu.JaxTestCase):
+
+  def assertTokens(self, values, count):
+    self.assertEqual([type(v) for v in values], [core.Token] * count)
+    jax.block_until_ready(values)
+
+
+class TokenResultTest(TokenTestCase):
+
+  def test_token_returned_twice(self):
+    # In a process of its own, because the failure is an abort.
+    program = "import jax; jax.jit(lambda t: (t, t))(jax.lax.create_token())"
+    result = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, timeout=120
+    )
+    self.assertEqual(result.returncode, 0, result.stderr)
+
+  @parameterized.named_parameters(
+      ("same", lambda t, u: (t, t)),
+      ("swapped", lambda t, u: (u, t)),
+      ("fresh", lambda t, u: (lax.create_token(), lax.create_token())),
+      ("equal_joins", join_twice),
+      ("trivial_join", lambda t, u: (lax.after_all(t), t)),
+      ("nested_jit", lambda t, u: jax.jit(lambda t: (t, t))(t)),
+      ("while", from_while),
+      ("scan", from_scan),
+  )
+  def test_duplicates(self, f):
+    tokens = (lax.create_token(),) * 2
+    for _ in range(3):
+      tokens = jax.jit(f)(*tokens)
+      self.assertTokens(tokens, 2)
+
+  def test_closed_over_token(self):
+    token = lax.create_token()
+    self.assertTokens(jax.jit(lambda: (token, token))(), 2)
+
+  def test_duplicates_beside_an_ordered_effect(self):
+    log = []
+
+    @jax.jit
+    def f(x, t):
+      io_callback(lambda x: log.append(int(x)), None, x, ordered=True)
+      return t, t
+
+    for i in range(3):
+      self.assertTokens(f(i, lax.create_token()), 2)
+    jax.effects_barrier()
+    self.assertEqual(log, [0, 1, 2])
+
+  def test_duplicates_on_two_devices(self):
+    sharding = NamedSharding(jtu.create_mesh((2,), ("i",)), P("i"))
+    x = jax.device_put(jnp.zeros(2), sharding)
+    y, *tokens = jax.jit(lambda x, t: (x + 1, t, t))(x, lax.create_token())
+    self.assertArraysEqual(y, jnp.ones(2))
+    self.assertTokens(tokens, 2)
+
+  def test_single_token_result_is_not_joined(self):
+    lowered = jax.jit(lambda t: t).lower(lax.create_token())
+    self.assertNotIn("after_all", lowered.as_text())
+
+
+class TokenArgumentTest(TokenTestCase):
+
+  def test_compiled_function(self):
+    x, token = jnp.float32(0), lax.create_token()
+    f = jax.jit(lambda x, t: (x + 1, t)).lower(x, token).compile()
+    for _ in range(3):
+      x, token = f(x, token)
+    self.assertEqual(x, 3)
+    self.assertTokens([token], 1)
+
+  def test_compiled_function_tells_tokens_from_arrays(self):
+    x, token = jnp.float32(0), lax.create_token()
+    f = jax.jit(lambda x, t: (x + 1, t)).lower(x, token).compile()
+    with self.assertRaisesRegex(TypeError, "'t' compiled with Tok"):
+      f(x, x)
+    with self.assertRaisesRegex(TypeError, "'x' .* called with Tok"):
+      f(token, token)
+
+  def test_stages_describe_a_token_result(self):
+    f = jax.jit(lambda t: t)
+    token = jax.eval_shape(lax.create_token)
+    self.assertIs(f.eval_shape(token), token)
+    self.assertIs(f.lower(token).out_info, token)
+    self.assertIs(f.lower(token).compile().out_info, token)
+
+  def test_donation_passes_a_token_by(self):
+    f = jax.jit(lambda x, t, u: (x + 1, u, t), donate_argnums=(0, 1, 2))
+    x, token = jnp.zeros(2), lax.create_token()
+    y, *tokens = f(x, token, token)
+    self.assertTrue(x.is_deleted())
+    self.assertArraysEqual(y, jnp.ones(2))
+    self.assertTokens([token, *tokens], 3)
+
+  def test_shardings_pass_a_token_by(self):
+    s = NamedSharding(jtu.create_mesh((2,), ("i",)), P("i"))
+    f = jax.jit(lambda x, t: (x + 1, t), in_shardings=s, out_shardings=s)
+    for g in (f, jax.jit(f)):
+      y, token = g(jnp.zeros(2), lax.create_token())
+      self.assertEqual(y.sharding, s)
+      self.assertTokens([token], 1)
+
+  def test_token_beside_an_output_in_host_memory(self):
+    f = jax.jit(lambda x, t: (jax.device_put(x, jax.memory.Space.Host), t))
+    y, token = f(jnp.float32(2), lax.create_token())
+    self.assertEqual(float(y), 2)
+    self.assertTokens([token], 1)
+
+  def test_device_put(self):
+    token = jax.device_put(lax.create_token(), jax.devices()[-1])
+    self.assertTokens([jax.jit(lax.after_all)(token)], 1)
+
+  def test_export_refuses_tokens(self):
+    with self.assertRaisesRegex(NotImplementedError, "export .* a token"):
+      jax.export.export(jax.jit(lambda t: 1))(lax.create_token())
+    with self.assertRaisesRegex(NotImplementedError, "export .* a token"):
+      jax.export.export(jax.jit(lax.create_token))()
+
+
+class ShardMapTest(TokenTestCase):
+
+  def shard(self, f):
+    mesh = jtu.create_mesh((2,), ("i",))
+    return jax.shard_map(f, mesh=mesh, in_specs=P(), out_specs=P())
+
+  def assertRefused(self):
+    return self.assertRaisesRegex(NotImplementedError, "token .* shard_map")
+
+  def test_token_argument_is_refused(self):
+    with self.assertRefused():
+      self.shard(lambda t: ())(lax.create_token())
+
+  @parameterized.parameters(jax.jit, lambda f: f)
+  def test_token_result_is_refused(self, wrap):
+    with self.assertRefused():
+      wrap(self.shard(lambda: lax.create_token()))()
+
+  def test_closed_over_token_is_refused(self):
+    f = lambda t: self.shard(lambda: (lax.after_all(t), 1)[1])()
+    with self.assertRefused():
+      jax.jit(f)(lax.create_token())
+
+  def test_inner_token_is_allowed(self):
+    f = self.shard(lambda x: (lax.create_token(), x + 1)[1])
+    self.assertEqual(jax.jit(f)(1), 2)
+
+
+if __name__ == "__main__":
+  absltest.main(testLoader=jtu.JaxTestLoader())
