@@ -1,23 +1,20 @@
 """Calls of compiled programs that have effects."""
 
-from concurrent import futures
 import contextlib
 import threading
+from concurrent import futures
 
-from absl.testing import absltest
-from absl.testing import parameterized
 import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
 from jax import lax
-from jax._src import core
-from jax._src import dispatch
-from jax._src import effects
+from jax._src import core, dispatch, effects
 from jax._src import test_util as jtu
 from jax._src.interpreters import mlir
 from jax.experimental import io_callback
-import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-import numpy as np
 
 jax.config.parse_flags_with_absl()
 jtu.request_cpu_devices(2)
@@ -62,7 +59,6 @@ def failing(x):
 
 
 class EffectTestCase(jtu.JaxTestCase):
-
   def setUp(self):
     super().setUp()
     self.log = []
@@ -78,14 +74,12 @@ class EffectTestCase(jtu.JaxTestCase):
 
 
 class CompiledTest(EffectTestCase):
-
   def test_ordered_effect_runs_on_every_call(self):
     f = jax.jit(step).lower(0).compile()
     self.assertEqual([f(i) for i in range(3)], [1, 2, 3])
 
 
 class HostMemoryTest(EffectTestCase):
-
   def test_output_in_host_memory(self):
     @jax.jit
     def f(x):
@@ -108,7 +102,6 @@ def in_scan(f):
 
 
 class DebugNansTest(EffectTestCase):
-
   def test_effect_runs_once(self):
     f = jax.jit(lambda x: jnp.log(self.record(x)))
     with jax.debug_nans(True):
@@ -117,12 +110,12 @@ class DebugNansTest(EffectTestCase):
     self.assertLog([-1])
 
   @parameterized.product(
-      [
-          dict(check=jax.debug_nans, bad=-1.0),
-          dict(check=jax.debug_infs, bad=0.0),
-      ],
-      wrap=[jax.jit, compiled, in_scan, lambda f: jax.jit(jax.jit(f))],
-      ordered=[True, False],
+    [
+      dict(check=jax.debug_nans, bad=-1.0),
+      dict(check=jax.debug_infs, bad=0.0),
+    ],
+    wrap=[jax.jit, compiled, in_scan, lambda f: jax.jit(jax.jit(f))],
+    ordered=[True, False],
   )
   def test_later_call(self, check, bad, wrap, ordered):
     f = wrap(lambda x: jnp.log(self.record(x, ordered)))
@@ -187,7 +180,6 @@ class DebugNansTest(EffectTestCase):
 
 
 class FastPathTest(EffectTestCase):
-
   @contextlib.contextmanager
   def assertPythonCalls(self, expected):
     with jtu.count_pjit_cpp_cache_miss() as count:

@@ -3,14 +3,13 @@
 import subprocess
 import sys
 
-from absl.testing import absltest
-from absl.testing import parameterized
 import jax
+import jax.numpy as jnp
+from absl.testing import absltest, parameterized
 from jax import lax
 from jax._src import core
 from jax._src import test_util as jtu
 from jax.experimental import io_callback
-import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -32,31 +31,29 @@ def from_scan(t, u):
 
 
 class TokenTestCase(jtu.JaxTestCase):
-
   def assertTokens(self, values, count):
     self.assertEqual([type(v) for v in values], [core.Token] * count)
     jax.block_until_ready(values)
 
 
 class TokenResultTest(TokenTestCase):
-
   def test_token_returned_twice(self):
     # In a process of its own, because the failure is an abort.
     program = "import jax; jax.jit(lambda t: (t, t))(jax.lax.create_token())"
     result = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, timeout=120
+      [sys.executable, "-c", program], capture_output=True, timeout=120
     )
     self.assertEqual(result.returncode, 0, result.stderr)
 
   @parameterized.named_parameters(
-      ("same", lambda t, u: (t, t)),
-      ("swapped", lambda t, u: (u, t)),
-      ("fresh", lambda t, u: (lax.create_token(), lax.create_token())),
-      ("equal_joins", join_twice),
-      ("trivial_join", lambda t, u: (lax.after_all(t), t)),
-      ("nested_jit", lambda t, u: jax.jit(lambda t: (t, t))(t)),
-      ("while", from_while),
-      ("scan", from_scan),
+    ("same", lambda t, u: (t, t)),
+    ("swapped", lambda t, u: (u, t)),
+    ("fresh", lambda t, u: (lax.create_token(), lax.create_token())),
+    ("equal_joins", join_twice),
+    ("trivial_join", lambda t, u: (lax.after_all(t), t)),
+    ("nested_jit", lambda t, u: jax.jit(lambda t: (t, t))(t)),
+    ("while", from_while),
+    ("scan", from_scan),
   )
   def test_duplicates(self, f):
     tokens = (lax.create_token(),) * 2
@@ -94,7 +91,6 @@ class TokenResultTest(TokenTestCase):
 
 
 class TokenArgumentTest(TokenTestCase):
-
   def test_compiled_function(self):
     x, token = jnp.float32(0), lax.create_token()
     f = jax.jit(lambda x, t: (x + 1, t)).lower(x, token).compile()
@@ -152,7 +148,6 @@ class TokenArgumentTest(TokenTestCase):
 
 
 class ShardMapTest(TokenTestCase):
-
   def shard(self, f):
     mesh = jtu.create_mesh((2,), ("i",))
     return jax.shard_map(f, mesh=mesh, in_specs=P(), out_specs=P())
