@@ -1,6 +1,7 @@
 """Checks that each patch's test fails on stock JAX and passes on the fork."""
 
 import collections
+import pathlib
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,7 @@ MAX_ADDED_LINES = 1500
 _LOGS = CACHE / "check-patches"
 
 
-def _run(tests: set[str]) -> dict[str, list[str]]:
+def _run(tests: set[str], fork: pathlib.Path | None) -> dict[str, list[str]]:
   """Maps each `file::Class::test` to its outcomes on stock and on the fork."""
   by_file = collections.defaultdict(list)
   for test in sorted(tests):
@@ -21,8 +22,8 @@ def _run(tests: set[str]) -> dict[str, list[str]]:
     by_file[file].append(name)
 
   def run_side(side: str) -> dict[str, str]:
-    tree = sdist.stock(sdist.read_pin()) if side == "stock" else None
-    result = {}
+    tree = sdist.stock(sdist.read_pin()) if side == "stock" else fork
+    result: dict[str, str] = {}
     for file, names in by_file.items():
       path = ROOT / file
       log = _LOGS / f"{path.stem}-{digest(file)[:4]}-{side}.jsonl"
@@ -37,10 +38,12 @@ def _run(tests: set[str]) -> dict[str, list[str]]:
   return {test: [side[test] for side in sides] for test in tests}
 
 
-def check() -> None:
+def check(tree: pathlib.Path | None = None) -> None:
+  """Checks the fork in `tree`, or else the installed one."""
   patches = series.read()
   say("Running each patch's test on stock JAX and on the fork")
-  results = _run({test for patch in patches for test in patch.fields("Test")})
+  tests = {test for patch in patches for test in patch.fields("Test")}
+  results = _run(tests, tree)
   problems = []
   for patch in patches:
     faults = [f"its header has no `{k}:` line" for k in patch.missing_fields()]

@@ -15,6 +15,7 @@ PATCHES = ROOT / "patches"
 FORK = ROOT / "jax_fork"
 TREE = FORK / "tree"
 CACHE = FORK / "cache"
+EXTENSION = ROOT / "jaxmpi"
 DIST = ROOT / "dist"
 LOCK = FORK / ".lock"
 

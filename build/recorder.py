@@ -5,9 +5,12 @@ its job from standard input, and imports nothing from this folder, whose names
 must not shadow what the tests import.
 """
 
+import ast
+import functools
 import json
 import pathlib
 import sys
+from typing import NoReturn
 
 import jax
 import pytest
@@ -45,11 +48,33 @@ class Recorder:
     self._record(nodeid, self._outcome)
 
 
+def _missing(what: str, *args: object, **kwargs: object) -> NoReturn:
+  raise ImportError(f"This JAX has no {what}")
+
+
+def _stand_in_for_missing_names(file: str) -> None:
+  """Lets a test file of a nearby JAX version load.
+
+  It may import a private name that this version lacks. Then only the tests
+  that use the name should fail.
+  """
+  for node in ast.parse(pathlib.Path(file).read_bytes()).body:
+    if not isinstance(node, ast.ImportFrom):
+      continue
+    path = node.module or ""
+    module = sys.modules.get(path) if path.startswith("jax._src.") else None
+    # A name that a package lacks may be a module that is not imported yet.
+    if module and not hasattr(module, "__path__"):
+      for name in {alias.name for alias in node.names} - set(dir(module)):
+        setattr(module, name, functools.partial(_missing, f"{path}.{name}"))
+
+
 def main() -> int:
   job = json.load(sys.stdin)
   # Importing JAX first also stops a checkout's own jax/ from shadowing it.
   if job["tree"] and not pathlib.Path(jax.__file__).is_relative_to(job["tree"]):
     sys.exit(f"Expected the JAX in {job['tree']}, and found {jax.__file__}")
+  _stand_in_for_missing_names(job["file"])
   return pytest.main(
     [
       *(job["file"], "-q", "--tb=short", "-p", "no:cacheprovider"),

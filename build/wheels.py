@@ -12,6 +12,7 @@ import tree
 from project import (
   CACHE,
   DIST,
+  EXTENSION,
   ROOT,
   BuildError,
   digest,
@@ -21,8 +22,6 @@ from project import (
   say,
   scratch,
 )
-
-EXTENSION = ROOT / "jaxmpi"
 
 
 def fork_version() -> str:

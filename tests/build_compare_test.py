@@ -1,0 +1,96 @@
+"""Comparing tests' outcomes on stock JAX and on the fork."""
+
+from absl.testing import absltest
+from build_fixture import ProjectTestCase
+
+_TESTS = """\
+import os, pytest
+from jax import core
+PATCHED = core.v5 < 0
+def test_gained(): assert PATCHED
+def test_aborts_on_stock(): PATCHED or os._exit(134)
+def test_same(): pass
+def test_lost(): assert not PATCHED
+def test_skipped_on_stock(): PATCHED or pytest.skip()
+"""
+
+
+class CompareTest(ProjectTestCase):
+  def setUp(self):
+    super().setUp()
+    self.job("import")
+    self.tests = self.root / "tests"
+    self.tests.mkdir()
+    (self.tests / "core_test.py").write_text(_TESTS)
+    self.expected = self.tests / "upstream_differences.txt"
+    self.expected.touch()
+
+  def check_patches(self, *names, fails):
+    for number, name in enumerate(names, 5):
+      self.commit(number, test=f"tests/core_test.py::{name}")
+    self.job("export")
+    return self.call("patch_tests.check(project.TREE)", fails=fails)
+
+  def compare(self, fails):
+    files = "upstream_tests.select('.', ['core'])"
+    return self.call(f"upstream_tests.compare({files}, project.TREE)", fails)
+
+  def test_failure_or_abort_on_stock_earns_a_place(self):
+    said = self.check_patches(
+      "test_gained", "test_aborts_on_stock", fails=False
+    )
+    self.assertRegex(said, "stock: failed +fork: passed +negate-v5.patch")
+    self.assertRegex(said, "stock: crashed +fork: passed +negate-v6.patch")
+
+  def test_other_outcomes_do_not(self):
+    said = self.check_patches(
+      "test_same", "test_lost", "test_skipped_on_stock", "test_no", fails=True
+    )
+    self.assertRegex(said, "v5.patch: .* passes on stock JAX")
+    self.assertRegex(said, "v6.patch: .* must pass on the fork")
+    self.assertRegex(said, "v7.patch: .* must fail on stock JAX.*skipped")
+    self.assertRegex(said, "v8.patch: .*not found")
+
+  def test_lost_test_fails_unless_it_is_expected(self):
+    self.commit(5)
+    said = self.compare(fails=True)
+    self.assertIn("failed -> passed: core_test.py::test_gained", said)
+    self.assertIn("crashed -> passed: core_test.py::test_aborts_on_stock", said)
+    self.assertIn("core_test.py::test_lost passes on stock JAX only", said)
+    self.assertNotIn("test_same", said)
+
+    (log,) = self.cache.glob("test-upstream/*-stock-*.txt")
+    first_run = log.read_text()
+    self.expected.write_text("core_test.py::*lost  Asserts the fault.\r\n")
+    self.assertIn("(expected: Asserts the fault.)", self.compare(fails=False))
+    self.assertEqual(log.read_text(), first_run)
+
+  def test_file_that_does_not_load_is_not_a_success(self):
+    (self.tests / "core_test.py").write_text("import no_such_module")
+    self.assertIn("core_test.py did not load", self.compare(fails=True))
+
+  def test_private_name_of_another_version_fails_only_its_users(self):
+    (self.tests / "core_test.py").write_text(
+      "from jax._src.util import gone\n"
+      "def test_uses_it(): gone()\n"
+      "def test_other(): pass\n"
+    )
+    self.assertIn("stock: 1 failed, 1 passed", self.compare(fails=False))
+
+  def test_missing_tests(self):
+    said = self.job("test-upstream", "no where", "", fails=True)
+    self.assertIn("JAX_TESTS=no where does not exist", said)
+    said = self.job("test-upstream", "tests", "core api", fails=True)
+    self.assertIn("has no api_test.py", said)
+
+  def test_tag_that_cannot_be_fetched(self):
+    said = self.call(
+      "upstream_tests._REPOSITORY = 'missing'; upstream_tests.select('', [])",
+      fails=True,
+    )
+    self.assertIn("Cannot fetch the tag jax-v1.2.3", said)
+    self.assertIn("JAX_TESTS=", said)
+
+
+if __name__ == "__main__":
+  absltest.main()
