@@ -1,0 +1,66 @@
+// One call of an operation: its operands, and how it fails.
+
+#ifndef JAXMPI_CALL_H_
+#define JAXMPI_CALL_H_
+
+#include <cstdint>
+#include <string_view>
+
+#include "communicator.h"
+#include "mpi_api.h"
+
+namespace jaxmpi {
+
+struct Array {
+  char* data;
+  int64_t count;
+  int64_t width;  // Bytes in an element.
+  Handle type;
+
+  int64_t bytes() const { return count * width; }
+};
+
+// Says which point-to-point message is meant. _envelope.py makes them.
+struct Envelope {
+  int32_t peer;
+  int32_t tag;
+  int32_t serial;  // See Number() in point_to_point.cc.
+  int32_t mark;
+  int32_t status;  // A slot in status.cc, or 0.
+};
+
+// As Role in _site.py.
+enum class Role : int64_t { kPrimal, kTangent, kBackward, kReplay };
+
+struct Call {
+  std::string_view name;  // The function that the user called.
+  Role role;
+  Communicator* comm;
+  const int64_t* fields;  // Those of the Operation in Python, in order.
+  Array in, out;          // They share their data if the call is in place.
+  const Envelope* envelopes[2];
+  Envelope* matched;
+
+  // Prints the operation, the rank and the cause, and ends the job. An error
+  // returned to XLA is lost if nothing reads the result, and leaves the peers
+  // waiting if it is raised.
+  [[noreturn]] void Fail(const char* format, ...) const
+      __attribute__((format(printf, 2, 3)));
+
+  // Fails unless `code`, from an MPI function, means success.
+  void Check(int code) const {
+    if (code != 0) FailInMpi(code);
+  }
+
+ private:
+  [[noreturn]] void FailInMpi(int code) const;
+};
+
+using Operation = void (*)(const Call&);
+
+// Runs an operation. Every call that can block passes through here.
+void Run(Operation operation, const Call& call);
+
+}  // namespace jaxmpi
+
+#endif  // JAXMPI_CALL_H_

@@ -1,0 +1,32 @@
+// The communicators in use, by slot.
+//
+// A compiled program holds a slot and never a handle, which can be a pointer
+// into another process, or be reused by MPI. A slot is never reused.
+
+#ifndef JAXMPI_COMMUNICATOR_H_
+#define JAXMPI_COMMUNICATOR_H_
+
+#include <cstdint>
+#include <unordered_map>
+#include <vector>
+
+#include "mpi_api.h"
+
+namespace jaxmpi {
+
+struct Communicator {
+  Handle handle;
+  int rank;
+  int size;
+  uint64_t key;  // The same on all of its ranks.
+  std::vector<int> world_ranks;
+  // How many differentiated messages have gone by, for each peer and tag.
+  std::unordered_map<uint64_t, uint32_t> sent, received;
+};
+
+// Null once the communicator has been freed.
+Communicator* FindCommunicator(int64_t slot);
+
+}  // namespace jaxmpi
+
+#endif  // JAXMPI_COMMUNICATOR_H_

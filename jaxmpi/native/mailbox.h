@@ -1,0 +1,43 @@
+// Sends that do not block, and the shadow communicator.
+//
+// Point-to-point derivatives and replays travel on the shadow, a private
+// duplicate of COMM_WORLD, so that no receive of the user's can match one. A
+// header says which of the user's messages each belongs to.
+
+#ifndef JAXMPI_MAILBOX_H_
+#define JAXMPI_MAILBOX_H_
+
+#include <cstdint>
+
+#include "call.h"
+
+namespace jaxmpi {
+
+struct Header {
+  uint64_t key;  // The communicator's.
+  int32_t tag;
+  int32_t serial;
+  int32_t mark;
+  int32_t reversed;  // Whether it goes from the receiver to the sender.
+  int64_t bytes;
+};
+
+// Starts to send a copy of `call.in` on the call's own communicator. A copy,
+// because XLA reuses the operand as soon as the handler returns.
+void Post(const Call& call, int dest, int tag);
+
+// Starts to send the header and a copy of `call.in` on the shadow.
+void PostOnShadow(const Call& call, int dest, const Header& header);
+
+// Waits for the first message on the shadow that has this header, and puts it
+// in `call.out`. Others are kept until they are asked for.
+void ReceiveOnShadow(const Call& call, int source, const Header& header);
+
+// Waits until all that was posted for the call's communicator has left. It
+// takes in messages from the shadow meanwhile, as the peer may be waiting in
+// the same way.
+void Settle(const Call& call);
+
+}  // namespace jaxmpi
+
+#endif  // JAXMPI_MAILBOX_H_

@@ -1,0 +1,101 @@
+// Collectives that combine data.
+
+#include <functional>
+
+#include "counts.h"
+#include "operations.h"
+
+namespace jaxmpi {
+namespace {
+
+// As Reducer in _reducer.py.
+enum Reducer { kSum, kProd, kMax, kMin, kBand, kBor, kBxor, kLand, kLor, kLxor };
+
+// MPI's own MAX and MIN keep or drop a NaN according to the order of the ranks.
+template <typename T, typename Better>
+Handle KeepingNan(const Call& c) {
+  static const Handle op = [&] {
+    Combiner combine = [](void* in, void* inout, int* count, void*) {
+      const T* a = static_cast<T*>(in);
+      T* b = static_cast<T*>(inout);
+      for (int i = 0, n = *count; i < n; ++i) {
+        b[i] = Better()(a[i], b[i]) | (a[i] != a[i]) ? a[i] : b[i];
+      }
+    };
+    Handle created;
+    c.Check(mpi.Op_create(combine, /*commute=*/1, &created));
+    return created;
+  }();
+  return op;
+}
+
+template <typename Better>
+Handle Extremum(const Call& c, Handle builtin) {
+  if (c.in.type.bits == mpi.FLOAT.bits) return KeepingNan<float, Better>(c);
+  if (c.in.type.bits == mpi.DOUBLE.bits) return KeepingNan<double, Better>(c);
+  return builtin;
+}
+
+Handle Op(const Call& c) {
+  switch (static_cast<Reducer>(c.fields[0])) {
+    case kSum: return mpi.SUM;
+    case kProd: return mpi.PROD;
+    case kMax: return Extremum<std::greater<>>(c, mpi.MAX);
+    case kMin: return Extremum<std::less<>>(c, mpi.MIN);
+    // The logical operations only ever get booleans.
+    case kBand: case kLand: return mpi.BAND;
+    case kBor: case kLor: return mpi.BOR;
+    case kBxor: case kLxor: return mpi.BXOR;
+  }
+  c.Fail("unknown reduction %d", static_cast<int>(c.fields[0]));
+}
+
+// Calls reduce(source, result, count) on each piece of one row. Where this rank
+// gets no result, `out` is null.
+template <typename F>
+void ReduceRow(const Call& c, char* in, char* out, int64_t elements, F reduce) {
+  InPieces(elements, [&](int64_t first, int count) {
+    int64_t offset = first * c.in.width;
+    void* source = out && in == out ? reinterpret_cast<void*>(mpi.IN_PLACE.bits)
+                                    : in + offset;
+    c.Check(reduce(source, out ? out + offset : nullptr, count));
+  });
+}
+
+void ReduceTo(const Call& c, int root, char* row, int64_t elements) {
+  ReduceRow(c, row, c.comm->rank == root ? c.out.data : nullptr, elements,
+            [&](void* source, void* result, int count) {
+              return mpi.Reduce(source, result, count, c.in.type, Op(c), root,
+                                c.comm->handle);
+            });
+}
+
+template <typename F>
+void ReduceEverywhere(const Call& c, const F& function) {
+  ReduceRow(c, c.in.data, c.out.data, c.in.count,
+            [&](void* source, void* result, int count) {
+              return function(source, result, count, c.in.type, Op(c),
+                              c.comm->handle);
+            });
+}
+
+}  // namespace
+
+void Allreduce(const Call& c) { ReduceEverywhere(c, mpi.Allreduce); }
+
+void Scan(const Call& c) { ReduceEverywhere(c, mpi.Scan); }
+
+void Reduce(const Call& c) { ReduceTo(c, c.fields[1], c.in.data, c.in.count); }
+
+void ReduceScatter(const Call& c) {
+  if (c.in.count <= jaxmpi_max_count) {
+    c.Check(mpi.Reduce_scatter_block(c.in.data, c.out.data, c.out.count,
+                                     c.in.type, Op(c), c.comm->handle));
+    return;
+  }
+  for (int root = 0; root < c.comm->size; ++root) {
+    ReduceTo(c, root, c.in.data + root * c.out.bytes(), c.out.count);
+  }
+}
+
+}  // namespace jaxmpi

@@ -1,0 +1,46 @@
+"""All that jaxmpi takes from JAX's private modules, and from the fork."""
+
+import jax
+from jax.interpreters import ad
+
+if not hasattr(ad, "always_active"):
+  raise ImportError(
+    f"jaxmpi needs the patched JAX, but found stock JAX {jax.__version__} in "
+    f"{jax.__path__[0]}. Stock JAX drops the derivative messages that other "
+    "ranks wait for. In a checkout of jaxmpi's repository, run `make wheel` "
+    "and then `pip install dist/*.whl`, or run `pip install git+URL` with the "
+    "repository's URL."
+  )
+
+from jax._src import effects
+from jax._src.core import Trace, positional_effects
+from jax._src.dispatch import simple_impl
+from jax._src.dtypes import itemsize_bits
+from jax._src.interpreters.ad import zero_jvp
+from jax._src.interpreters.batching import batch_jaxpr2
+from jax._src.interpreters.partial_eval import partial_eval_jaxpr_custom_rules
+from jax.interpreters.ad import always_active
+
+__all__ = [
+  "Trace",
+  "always_active",
+  "batch_jaxpr2",
+  "itemsize_bits",
+  "partial_eval_jaxpr_custom_rules",
+  "positional_effects",
+  "register_ordered_effect",
+  "simple_impl",
+  "zero_jvp",
+]
+
+
+def register_ordered_effect(effect_type: type[effects.Effect]) -> None:
+  """Makes an effect ordered, and allows it under every transformation."""
+  for registry in (
+    effects.ordered_effects,
+    effects.lowerable_effects,
+    effects.control_flow_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+    effects.remat_allowed_effects,
+  ):
+    registry.add_type(effect_type)

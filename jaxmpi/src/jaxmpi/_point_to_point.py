@@ -1,0 +1,153 @@
+"""Blocking messages between two ranks. They take every dtype, and PRNG keys.
+
+Peers and tags may be traced integers.
+"""
+
+import enum
+import functools
+from typing import Any
+
+import jax
+from jax import Array
+from jax.typing import ArrayLike
+from mpi4py import MPI
+
+from jaxmpi import _envelope
+from jaxmpi._dispatch import run, without_result
+from jaxmpi._message_ops import Channel, Recv, Send, Sendrecv
+from jaxmpi._packing import Packed, PyTree
+from jaxmpi._primitive import Chain, Token, has_derivative
+from jaxmpi._site import Site, call_site
+
+
+def send(
+  x: PyTree,
+  dest: ArrayLike,
+  *,
+  tag: ArrayLike = 0,
+  comm: MPI.Intracomm | None = None,
+  token: Token | None = None,
+) -> Token | None:
+  """Sends `x` to rank `dest`, which must receive the same shape and dtype.
+
+  Adjoint: `recv`.
+  """
+  site = call_site("send", comm)
+  to = _envelope.outgoing(site, dest, tag)
+  return without_result(
+    run(site, token, _exchange, (_Source.RANK,), x, to, None, None)
+  )
+
+
+def recv(
+  x: PyTree,
+  source: ArrayLike = MPI.ANY_SOURCE,
+  *,
+  tag: ArrayLike = MPI.ANY_TAG,
+  comm: MPI.Intracomm | None = None,
+  status: MPI.Status | None = None,
+  token: Token | None = None,
+) -> Any:
+  """Returns a message from rank `source`. `x` gives its shape and dtype.
+
+  From `PROC_NULL` it returns `x`. `status` is filled once the call has run:
+  after a `jit`, wait for its result or call `jax.effects_barrier()`.
+
+  Adjoint: `send`, to the source and with the tag that matched.
+  """
+  site = call_site("recv", comm)
+  return _receive(site, token, None, None, x, source, tag, status)
+
+
+def sendrecv(
+  sendbuf: PyTree,
+  recvbuf: PyTree,
+  source: ArrayLike,
+  dest: ArrayLike,
+  *,
+  sendtag: ArrayLike = 0,
+  recvtag: ArrayLike = MPI.ANY_TAG,
+  comm: MPI.Intracomm | None = None,
+  status: MPI.Status | None = None,
+  token: Token | None = None,
+) -> Any:
+  """Does `send(sendbuf, dest)` and `recv(recvbuf, source)` at once.
+
+  A ring of these cannot deadlock. The result has the shape and dtype of
+  `recvbuf`, which need not be those of `sendbuf`.
+
+  Adjoint: `sendrecv`, with the peers and the tags swapped.
+  """
+  site = call_site("sendrecv", comm)
+  to = _envelope.outgoing(site, dest, sendtag)
+  return _receive(site, token, sendbuf, to, recvbuf, source, recvtag, status)
+
+
+class _Source(enum.IntEnum):
+  """What is known of a source while tracing."""
+
+  RANK = enum.auto()
+  NULL = enum.auto()
+  ANY = enum.auto()
+  TRACED = enum.auto()
+
+
+def _receive(
+  site: Site,
+  token: Token | None,
+  sendbuf: PyTree,
+  to: ArrayLike | None,
+  recvbuf: PyTree,
+  source: Any,
+  tag: Any,
+  status: MPI.Status | None,
+) -> Any:
+  origin = _envelope.incoming(site, source, tag, status)
+  if isinstance(source, jax.core.Tracer):
+    kind = _Source.TRACED
+  else:
+    kind = _SPECIAL_SOURCES.get(int(source), _Source.RANK)
+  result = run(site, token, _exchange, (kind,), sendbuf, to, recvbuf, origin)
+  if status is not None:
+    jax.effects_barrier()
+  return result
+
+
+_SPECIAL_SOURCES = {MPI.PROC_NULL: _Source.NULL, MPI.ANY_SOURCE: _Source.ANY}
+
+
+def _exchange(
+  chain: Chain,
+  source: _Source,
+  sendbuf: PyTree,
+  to: Array,
+  recvbuf: PyTree,
+  origin: Array,
+) -> PyTree:
+  outgoing, incoming = Packed(sendbuf).buffers, Packed(recvbuf)
+  likes = [buffer[:0] for buffer in incoming.buffers]
+  if len(outgoing) == len(likes) == 1 and (
+    has_derivative(outgoing[0]) == has_derivative(likes[0])
+  ):
+    results = [chain(Sendrecv(), outgoing[0], likes[0], to, origin)]
+  else:
+    results, envelope = [], origin
+    messages = [*outgoing, *likes]
+    first = next((i for i, x in enumerate(messages) if has_derivative(x)), 0)
+    for i, x in enumerate(messages):
+      place = Channel.PLAIN, i == len(messages) - 1, i == first
+      if i < len(outgoing):
+        chain(Send(*place), x, to)
+        continue
+      y, matched = chain.bind(Recv(*place), x, envelope)
+      results.append(y)
+      if source in (_Source.ANY, _Source.TRACED):
+        envelope = matched  # The other dtypes come from the same sender.
+  if source == _Source.NULL:
+    return recvbuf
+  if source == _Source.TRACED:
+    keep = functools.partial(
+      jax.lax.select, origin[_envelope.PEER] == MPI.PROC_NULL
+    )
+    results = list(map(keep, incoming.buffers, results))
+  return incoming.unpack(results)

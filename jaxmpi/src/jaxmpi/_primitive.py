@@ -1,0 +1,188 @@
+"""The one primitive behind every operation.
+
+It holds the token, the effects, zeros and batching. An `Operation` states only
+its shapes and its adjoint.
+
+An operation maps an array of rows to an array of rows. Where a rank gives or
+gets nothing, the array has no rows, and still carries a row's shape and dtype.
+A batch lies inside each row, so the handlers never see it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend import core
+from jax.interpreters import ad, batching
+
+from jaxmpi import _jax
+from jaxmpi._communicator import Communicator
+from jaxmpi._site import Role, Site
+
+type Token = Any
+type Arrays = Sequence[Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+  """A linear map across ranks. Its fields are integers, which C++ gets.
+
+  Its operands are `data_operands` arrays of rows, then any envelopes. Its
+  results are one array of rows, then any envelopes.
+  """
+
+  data_operands: ClassVar[int] = 1
+  in_place: ClassVar[bool] = False  # Where the result has the operand's shape.
+
+  def rows(self, comm: Communicator) -> tuple[int, int]:
+    """How many rows this rank gives, and how many it gets."""
+    raise NotImplementedError
+
+  def adjoint(self, chain: Chain, ct: Array) -> Array:
+    """Applies the adjoint, by way of other operations."""
+    raise NotImplementedError
+
+  # A linear collective needs no more. The rest is there to be overridden.
+
+  @property
+  def handler(self) -> str | None:
+    """The function in native/operations.h, or None for the identity."""
+    return type(self).__name__
+
+  def results(
+    self, comm: Communicator, *operands: ShapedArray
+  ) -> list[ShapedArray]:
+    x = operands[self.data_operands - 1]
+    return [ShapedArray((self.rows(comm)[1], *x.shape[1:]), x.dtype)]
+
+  def jvp(
+    self, primal: Chain, tangent: Chain, operands: Arrays, tangents: Arrays
+  ) -> tuple[Arrays, Array]:
+    """Returns the results, and the tangent of the first."""
+    return primal.bind(self, *operands), tangent(self, *tangents)
+
+  def transpose(self, chain: Chain, ct: Array, *operands: Any) -> Arrays:
+    """Returns the cotangents of the data operands."""
+    return [self.adjoint(chain, ct)]
+
+  def replay[T](
+    self, operands: Sequence[T], results: Sequence[T]
+  ) -> tuple[Operation, Sequence[T]] | None:
+    """The call that gets the same results again, or None to save them."""
+    return self, operands
+
+
+@dataclasses.dataclass
+class Chain:
+  """Makes calls one after another, threading a token through them."""
+
+  site: Site
+  token: Token
+
+  @property
+  def comm(self) -> Communicator:
+    return self.site.comm
+
+  def bind(self, op: Operation, *operands: Any) -> Arrays:
+    self.token, *results = mpi_p.bind(
+      self.token, *operands, op=op, site=self.site
+    )
+    return results
+
+  def __call__(self, op: Operation, *operands: Any) -> Array:
+    return self.bind(op, *operands)[0]
+
+
+class MpiEffect(core.Effect):
+  """Keeps a thread's calls in program order."""
+
+  def __repr__(self) -> str:
+    return "MPI"
+
+  def __reduce__(self) -> str:
+    return "mpi_effect"
+
+
+_jax.register_ordered_effect(MpiEffect)
+mpi_effect = MpiEffect()
+
+mpi_p = core.Primitive("mpi")
+mpi_p.multiple_results = True
+_jax.simple_impl(mpi_p)
+
+
+def has_derivative(x: Any) -> bool:
+  return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+@mpi_p.def_effectful_abstract_eval
+def _abstract_eval(
+  token: core.AbstractToken, *operands: ShapedArray, op: Operation, site: Site
+) -> tuple[list[Any], set[core.Effect]]:
+  assert operands[0].shape[0] == op.rows(site.comm)[0], (op, operands)
+  effects: set[core.Effect] = {mpi_effect}
+  if has_derivative(operands[0]):
+    # A peer waits for the derivative even if it is zero here, or unused.
+    effects.add(_jax.always_active)
+  return [token, *op.results(site.comm, *operands)], effects
+
+
+def _zero(x: Array) -> ad.Zero:
+  return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+def _jvp(
+  primals: Sequence[Any], tangents: Sequence[Any], *, op: Operation, site: Site
+) -> tuple[list[Any], list[Any]]:
+  token, *operands = primals
+  primal = Chain(site, token)
+  tangent = Chain(site._replace(role=site.role or Role.TANGENT), tangents[0])
+  dy: Array | ad.Zero
+  if has_derivative(operands[0]):
+    data = [ad.instantiate_zeros(t) for t in tangents[1 : 1 + op.data_operands]]
+    results, dy = op.jvp(primal, tangent, operands, data)
+  else:
+    results = primal.bind(op, *operands)
+    dy = _zero(results[0])
+  return [primal.token, *results], [tangent.token, dy, *map(_zero, results[1:])]
+
+
+def _transpose(
+  cts: Sequence[Any], token: Any, *operands: Any, op: Operation, site: Site
+) -> list[Any]:
+  chain = Chain(site._replace(role=Role.BACKWARD), ad.instantiate_zeros(cts[0]))
+  ct = ad.instantiate_zeros(cts[1])
+  data = op.transpose(chain, ct, *operands) if has_derivative(ct) else []
+  return [chain.token, *data, *[None] * (len(operands) - len(data))]
+
+
+def _batch(
+  axis: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any
+) -> tuple[Sequence[Any], list[int | None]]:
+  # A peer cannot know which of our operands are batched, so all of them are.
+  op, site = params["op"], params["site"]
+  token, *operands = args
+  for i, (x, dim) in enumerate(zip(operands, dims[1:], strict=True)):
+    if i < op.data_operands:
+      x = batching.bdim_at_front(x, dim, axis.size)
+      operands[i] = jnp.swapaxes(x, 0, 1)
+    elif dim is not None and site.role != Role.PRIMAL:
+      # A residual that vmap copied for each element on its way out.
+      operands[i] = jnp.take(x, 0, dim)
+    elif dim is not None:
+      expected = "one peer and one tag for the whole batch"
+      advice = "Use jax.lax.map to send a message for each element."
+      raise ValueError(site.fault(expected, "them batched by vmap", advice))
+  results = mpi_p.bind(token, *operands, **params)
+  return results, [None, 1] + [None] * (len(results) - 2)
+
+
+ad.primitive_jvps[mpi_p] = _jvp
+ad.primitive_transposes[mpi_p] = _transpose
+batching.fancy_primitive_batchers[mpi_p] = _batch
