@@ -1,0 +1,223 @@
+"""A derivative that is known to be zero stays symbolic."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+from jax._src import test_util as jtu
+from jax.custom_derivatives import SymbolicZero, linear_call, zero_from_primal
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+from jax.scipy.sparse.linalg import cg
+
+jax.config.parse_flags_with_absl()
+
+MODES = {
+  "jvp": lambda f, x: jax.jvp(f, (x,), (1.0,))[1],
+  "linearize": lambda f, x: jax.linearize(f, x)[1](1.0),
+  "grad": lambda f, x: jax.grad(f)(x),
+  "grad_of_jit": lambda f, x: jax.grad(jax.jit(f))(x),
+}
+
+
+@jax.custom_vjp
+def scale(x, gain):
+  """x * gain, with no derivative for the gain."""
+  return x * gain
+
+
+scale.defvjp(lambda x, gain: (x * gain, gain), lambda k, ct: (k * ct, None))
+
+
+def steep_one(x):
+  """1 at x = 2, where its slope is infinite: a real zero makes that NaN."""
+  return 1 + jnp.sqrt(x - 2)
+
+
+def larger_with_index(a, b):
+  return jnp.maximum(a[0], b[0]), jnp.where(a[0] > b[0], a[1], b[1])
+
+
+def product_with_named_residual():
+  """a * b, saving only the operand that the perturbed one needs."""
+  product = jax.custom_vjp(lambda a, b: a * b)
+
+  def forward(a, b):
+    saved = {"b": b.value + 0} if a.perturbed else {"a": a.value + 0}
+    return a.value * b.value, saved
+
+  def backward(saved, ct):
+    return tuple(ct * saved[k] if k in saved else None for k in "ba")
+
+  product.defvjp(forward, backward, symbolic_zeros=True)
+  return product
+
+
+class SymbolicZerosTest(jtu.JaxTestCase):
+  def assertSlope(self, f, x, expected, modes=MODES):
+    for mode in modes:
+      np.testing.assert_allclose(MODES[mode](f, x), expected, 1e-5, 0, 0, mode)
+
+  def test_rule_returns_zero_without_asking_for_them(self):
+    f = jax.custom_jvp(lambda x: (x * x, x - 2))
+    f.defjvp(
+      lambda p, t: (f(*p), (2 * p[0] * t[0], zero_from_primal(p[0], True)))
+    )
+    self.assertSlope(lambda x: f(x)[0] + jnp.sqrt(f(x)[1]), 2.0, 4)
+    # remat removes the unused output from the rule.
+    self.assertSlope(jax.checkpoint(lambda x: f(x)[0]), 2.0, 4)
+
+  def test_primitive_jvp_returns_the_public_zero(self):
+    flat_p = Primitive("flat")
+    flat_p.def_impl(lambda x: x)
+    flat_p.def_abstract_eval(lambda x: x)
+    ad.primitive_jvps[flat_p] = lambda p, _: (
+      p[0],
+      zero_from_primal(p[0], True),
+    )
+    self.assertSlope(lambda x: x * flat_p.bind(x), 3.0, 3)
+
+  def test_primitive_transpose_returns_the_public_zero(self):
+    null_p = Primitive("null")
+    null_p.def_abstract_eval(lambda x: x)
+    ad.primitive_transposes[null_p] = lambda _, x: [SymbolicZero(x.aval)]
+    (ct,) = jax.linear_transpose(lambda x: 2 * x + null_p.bind(x), 1.0)(1.0)
+    self.assertEqual(ct, 2)
+
+  def test_defjvps_skips_unperturbed_argument(self):
+    f = jax.custom_jvp(lambda x, y: x * x + jnp.sqrt(y))
+    f.defjvps(lambda t, _, x, y: 2 * x * t, lambda t, _, x, y: t / jnp.sqrt(y))
+    self.assertSlope(lambda x: f(x, 0.0), 3.0, 6)
+
+  def test_defjvps_none_is_a_symbolic_zero(self):
+    f = jax.custom_jvp(lambda x, y: x * y)
+    f.defjvps(None, lambda t, _, x, y: x * t)
+    self.assertSlope(lambda x: x + jnp.sqrt(f(x, 0.0)), 3.0, 1)
+
+  def test_defjvps_gives_arrays_to_a_partly_perturbed_argument(self):
+    f = jax.custom_jvp(lambda pair, y: pair[0] * pair[1] + y)
+    f.defjvps(lambda t, _, p, y: t[0] * p[1] + p[0] * t[1], None)
+    self.assertSlope(lambda x: f((x, 5.0), x), 3.0, 5)
+
+  def test_defjvp_replaces_defjvps(self):
+    f = jax.custom_jvp(lambda x: x)
+    f.defjvps(None)
+    f.defjvp(lambda p, t: (p[0], 7 * t[0]))
+    self.assertSlope(f, 3.0, 7)
+
+  def test_symbolic_custom_vjp_in_eager_shard_map(self):
+    f = jax.shard_map(
+      product_with_named_residual(),
+      mesh=jax.sharding.Mesh(jax.devices()[:1], "d"),
+      in_specs=jax.P(),
+      out_specs=jax.P(),
+    )
+    self.assertEqual(f(jnp.float32(2), jnp.float32(3)), 6)
+
+  def test_residuals_follow_each_use(self):
+    g = jax.jit(product_with_named_residual())
+    two, three = jnp.float32(2), jnp.float32(3)
+    self.assertEqual(jax.grad(lambda x: g(x, two) + g(three, x))(two), 5)
+
+  @parameterized.named_parameters(
+    ("vmap", jax.vmap), ("remat", jax.checkpoint), ("jit", jax.jit)
+  )
+  def test_residuals_follow_each_use_when_staged_again(self, wrap):
+    g = jax.jit(wrap(jax.jit(product_with_named_residual())))
+    x = jnp.ones(2)
+    f = lambda y: (g(y, 2 * x) + g(3 * x, y) + g(y, 7 * x)).sum()
+    self.assertAllClose(jax.grad(f)(x), 12 * x)
+
+  def test_none_cotangent_leaves_scan(self):
+    def f(x):
+      gains = steep_one(x) * jnp.array([2.0, 3.0])
+      return lax.scan(lambda c, k: (scale(c, k), None), x, gains)[0]
+
+    self.assertSlope(f, 2.0, 6, ["grad", "grad_of_jit"])
+
+  def test_none_cotangent_of_a_scan_constant(self):
+    def f(x):
+      gain = 3 * steep_one(x)
+      return lax.fori_loop(0, 2, lambda _, c: scale(c, gain), x)
+
+    self.assertSlope(f, 2.0, 9, ["grad", "grad_of_jit"])
+
+  def test_none_cotangent_of_a_scan_result(self):
+    def f(x):
+      step = lambda _, c: (3 * c[0], steep_one(c[1]))
+      return scale(*lax.fori_loop(0, 1, step, (x, x)))
+
+    self.assertSlope(f, 2.0, 3, ["grad", "grad_of_jit"])
+
+  def test_cotangent_reaches_carries_one_step_at_a_time(self):
+    shift = jax.jit(lambda a, b, c: (2 * b, 3 * c, 5 * a))
+    f = lambda x: lax.fori_loop(0, 5, lambda _, c: shift(*c), (x, x, x))[0]
+    self.assertSlope(f, 1.0, 2 * 3 * 5 * 2 * 3)
+
+  def test_device_put_keeps_constants_constant(self):
+    def f(x):
+      constant, y = jax.device_put((jnp.float32(2), x))
+      return y * steep_one(constant)
+
+    self.assertSlope(f, 3.0, 1)
+
+  def test_reduce_with_an_index_operand(self):
+    def f(x):
+      operands = x * jnp.array([1.0, 4.0, 2.0]), jnp.arange(3)
+      top, index = lax.reduce(operands, (-np.inf, 0), larger_with_index, (0,))
+      return top + index.astype(top.dtype)
+
+    self.assertSlope(f, 1.0, 4)
+
+  def test_reduce_window_with_an_index_operand(self):
+    def f(x):
+      operands = x * jnp.array([1.0, 4.0, 3.0, 2.0]), jnp.arange(4)
+      return lax.reduce_window(
+        operands, (-np.inf, 0), larger_with_index, (2,), (2,), "VALID"
+      )[0]
+
+    self.assertSlope(f, 1.0, [4, 3], ["jvp"])
+
+  def test_reduce_window_spreads_a_tangent_to_a_constant_operand(self):
+    def f(x):
+      # Composes maps v -> a * v + b. Only the gains a are perturbed.
+      compose = lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1])
+      operands = jnp.full(2, x), jnp.full(2, 5.0)
+      return lax.reduce_window(
+        operands, (1.0, 0.0), compose, (2,), (1,), "VALID"
+      )[1]
+
+    self.assertSlope(f, 3.0, [5], ["jvp"])
+
+  def test_linear_solve_with_a_constant_leaf(self):
+    operator = lambda v: (2 * v[0] + v[1], v[0] + 2 * v[1])
+    self.assertSlope(lambda x: cg(operator, (x, 1.0))[0][1], 3.0, -1 / 3)
+
+  def test_linear_solve_ignores_its_initial_guess(self):
+    self.assertSlope(lambda x: x + cg(lambda v: 2 * v, 1.0, x0=x)[0], 3.0, 1)
+
+  def test_linear_call_with_a_constant_operand(self):
+    double = lambda _, pair: (2 * pair[0], 2 * pair[1])
+
+    def f(x):
+      y, two = linear_call(double, double, (), (x, jnp.float32(1)))
+      return y * steep_one(two)
+
+    self.assertSlope(f, 3.0, 2)
+
+  def test_optimize_remat_keeps_constants_constant(self):
+    f = jax.custom_vjp(lambda x, y: x * x * steep_one(y))
+    f.defvjp(
+      lambda x, y: (x * x * steep_one(y), 2 * x * steep_one(y)),
+      lambda slope, ct: (slope * ct, None),
+      optimize_remat=True,
+    )
+    self.assertEqual(jax.hessian(f)(3.0, 2.0), 2)
+    # With the residual unused, the function replaces the forward rule.
+    value = lambda x: jax.value_and_grad(f)(x, 2.0)[0]
+    self.assertEqual(jax.jit(jax.jacfwd(value))(3.0), 6)
+
+
+if __name__ == "__main__":
+  absltest.main(testLoader=jtu.JaxTestLoader())
