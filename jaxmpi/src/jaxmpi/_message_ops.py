@@ -43,6 +43,7 @@ class Message(Operation):
   channel: Channel
   last: bool
   first: bool
+  any_source: bool = False
 
   def results(
     self, comm: Communicator, *operands: ShapedArray
@@ -63,10 +64,12 @@ class Message(Operation):
 
   def transpose(self, chain: Chain, ct: Array, *operands: Any) -> Arrays:
     envelope = operands[1]
-    if ad.is_undefined_primal(envelope):
-      expected = "a peer and tag that are known without running the function"
+    wildcard = self.any_source and not self._on_shadow()
+    if wildcard or ad.is_undefined_primal(envelope):
+      expected = "a source that is known without running the function"
+      found = "ANY_SOURCE" if wildcard else "one that depends on a message"
       advice = "Name the source, or use jax.vjp."
-      raise ValueError(chain.site.fault(expected, "them unknown", advice))
+      raise ValueError(chain.site.fault(expected, found, advice))
     back = Channel.REVERSED
     channel = Channel.SHADOW if self.channel == back else back
     opposite = Recv if isinstance(self, Send) else Send
@@ -95,6 +98,7 @@ class Recv(Message):
     return 0, 1
 
 
+@dataclass(frozen=True)
 class Sendrecv(Operation):
   """A `Send` and a `Recv` in one call, which saves a copy.
 
@@ -102,9 +106,13 @@ class Sendrecv(Operation):
   waits for our tangent while we would still wait for its message.
   """
 
+  any_source: bool
   data_operands = 2
   _send = Send(Channel.PLAIN, last=False, first=True)
-  _recv = Recv(Channel.PLAIN, last=True, first=False)
+
+  @property
+  def _recv(self) -> Recv:
+    return Recv(Channel.PLAIN, True, False, self.any_source)
 
   def rows(self, comm: Communicator) -> tuple[int, int]:
     return 1, 1

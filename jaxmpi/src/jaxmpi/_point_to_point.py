@@ -126,10 +126,11 @@ def _exchange(
 ) -> PyTree:
   outgoing, incoming = Packed(sendbuf).buffers, Packed(recvbuf)
   likes = [buffer[:0] for buffer in incoming.buffers]
+  wildcard = source == _Source.ANY
   if len(outgoing) == len(likes) == 1 and (
     has_derivative(outgoing[0]) == has_derivative(likes[0])
   ):
-    results = [chain(Sendrecv(), outgoing[0], likes[0], to, origin)]
+    results = [chain(Sendrecv(wildcard), outgoing[0], likes[0], to, origin)]
   else:
     results, envelope = [], origin
     messages = [*outgoing, *likes]
@@ -139,7 +140,7 @@ def _exchange(
       if i < len(outgoing):
         chain(Send(*place), x, to)
         continue
-      y, matched = chain.bind(Recv(*place), x, envelope)
+      y, matched = chain.bind(Recv(*place, wildcard), x, envelope)
       results.append(y)
       if source in (_Source.ANY, _Source.TRACED):
         envelope = matched  # The other dtypes come from the same sender.

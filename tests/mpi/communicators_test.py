@@ -1,0 +1,94 @@
+"""Communicators other than the default, and the reuse of compiled calls."""
+
+import concurrent.futures
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest
+from harness import MPI, RankTest, jaxmpi, random, rank, ring, size
+
+
+class CommunicatorsTest(RankTest):
+  ranks = 3
+
+  def made(self, comm):
+    self.addCleanup(comm.Free)
+    return comm
+
+  def test_cartesian_as_a_static_argument(self):
+    cart = self.made(MPI.COMM_WORLD.Create_cart([size], periods=[False]))
+
+    @functools.partial(jax.jit, static_argnames=("comm", "op"))
+    def f(x, comm, op):
+      y = jaxmpi.sendrecv(x * x, x, *comm.Shift(0, 1), comm=comm)
+      return y * jaxmpi.allreduce(x, op, comm=comm)
+
+    twin = lambda xs: jnp.concatenate([xs[:1], xs[:-1] ** 2]) * xs.sum(0)
+    self.assertMatchesTwin(lambda x: f(x, cart, MPI.SUM), twin, random(size, 3))
+
+  def test_split_with_its_ranks_reversed(self):
+    comm = self.made(MPI.COMM_WORLD.Split(rank % 2, -rank))
+
+    def f(x):
+      peer = comm.size - 1 - comm.rank
+      y = jaxmpi.sendrecv(x * x, x, peer, peer, comm=comm)
+      return y * jaxmpi.scan(x, comm=comm)
+
+    def twin(xs):
+      return [xs[2] ** 2 * (xs[2] + xs[0]), xs[1] ** 3, xs[0] ** 2 * xs[2]]
+
+    self.assertMatchesTwin(f, twin, random(size, 3))
+
+  def test_one_rank_alone(self):
+    def f(x):
+      for op in (MPI.SUM, MPI.PROD, MPI.MAX):
+        x = jaxmpi.allreduce(jnp.sin(x), op, comm=MPI.COMM_SELF)
+        x = jaxmpi.scan(x, op, comm=MPI.COMM_SELF)
+      return x
+
+    twin = lambda xs: jnp.sin(jnp.sin(jnp.sin(xs)))
+    self.assertMatchesTwin(f, twin, random(size, 3))
+
+  def test_new_communicator_is_not_taken_for_a_freed_one(self):
+    for color, want in [(0, size), (rank, 1), (0, size)]:
+      comm = MPI.COMM_WORLD.Split(color)
+      got = jaxmpi.allreduce(1, comm=comm)
+      comm.Free()
+      self.assertEqual(got, want)
+
+  def test_default_is_private(self):
+    lurker = MPI.COMM_WORLD.Irecv(np.zeros(1))
+    self.assertEqual(jaxmpi.sendrecv(rank, 0, *ring()), ring()[0])
+    self.assertFalse(lurker.Test())
+    lurker.Cancel()
+    lurker.Wait()
+
+  def test_threads_with_a_communicator_each(self):
+    def work(scale, comm):
+      # Equal messages, so that only the communicator tells them apart.
+      f = lambda x: scale * jaxmpi.sendrecv(x, x, *ring(), comm=comm)
+      return [float(jax.grad(f)(0.0)) for _ in range(10)]
+
+    comms = [self.made(MPI.COMM_WORLD.Dup()) for _ in range(2)]
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+      got = list(pool.map(work, [1.0, 2.0], comms))
+    self.assertEqual(got, [[1.0] * 10, [2.0] * 10])
+
+  def test_eager_calls_share_one_trace(self):
+    x = jnp.ones(3)
+
+    def step(i):
+      peers = (rank - i) % size, (rank + i) % size
+      y = jaxmpi.sendrecv(x, x, *peers, sendtag=i, status=MPI.Status())
+      return jaxmpi.allreduce(y, MPI.MAX)
+
+    step(0)
+    with jax.no_tracing():
+      results = [step(i) for i in range(1, 4)]
+    self.assertClose(results, [x] * 3)
+
+
+if __name__ == "__main__":
+  absltest.main()

@@ -1,0 +1,66 @@
+"""Starts MPI jobs for the tests, each with a time limit."""
+
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+import textwrap
+
+TIME_LIMIT = 180  # Seconds. Only a hang should reach it, on a busy machine too.
+
+
+def start(ranks, *args, env=None, **options):
+  """Starts `python *args` on `ranks` ranks."""
+  mpiexec = pathlib.Path(sys.executable).with_name("mpiexec")
+  settings = {
+    "JAX_PLATFORMS": "cpu",
+    # Open MPI would refuse to run as root, or with more ranks than cores.
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+  }
+  return subprocess.Popen(
+    [mpiexec if mpiexec.exists() else "mpiexec", "-n", str(ranks)]
+    + [sys.executable, *args],
+    env=os.environ | settings | (env or {}),
+    stdin=subprocess.DEVNULL,
+    text=True,
+    **options,
+  )
+
+
+def stop(job):
+  job.terminate()  # mpiexec passes this on to the ranks.
+  try:
+    job.wait(10)
+  except subprocess.TimeoutExpired:
+    job.kill()
+    job.wait()
+
+
+def run(ranks, *args, env=None):
+  """Runs `python *args` to its end, and returns a `CompletedProcess`."""
+  pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+  with start(ranks, *args, env=env, **pipes) as job:
+    try:
+      stdout, stderr = job.communicate(timeout=TIME_LIMIT)
+    finally:
+      stop(job)
+  return subprocess.CompletedProcess(job.args, job.returncode, stdout, stderr)
+
+
+PRELUDE = """\
+import jax, jax.numpy as jnp, jaxmpi
+from mpi4py import MPI
+rank = MPI.COMM_WORLD.rank
+"""
+
+
+def run_script(ranks, source, env=None):
+  """Runs `PRELUDE` and then `source` as a job of its own."""
+  with tempfile.TemporaryDirectory() as folder:
+    script = pathlib.Path(folder, "script.py")
+    script.write_text(PRELUDE + textwrap.dedent(source))
+    return run(ranks, script, env=env)
