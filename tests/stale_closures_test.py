@@ -4,12 +4,14 @@ import contextvars
 import dataclasses
 import functools
 import gc
+import inspect
 import itertools
 import sys
 import threading
 import types
 import weakref
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -120,6 +122,13 @@ def by_global(f):
   return lambda: (f, partial(setattr, sys.modules[__name__], "RATE"))
 
 
+def by_installed_code():
+  source = "def helper(x): return rate * x\ndef f(x): return helper(x)"
+  space = {}
+  exec(compile(source, "site-packages/model.py", "exec"), space)
+  return space["f"], partial(space.__setitem__, "rate")
+
+
 def with_rule(f):
   g = jax.custom_jvp(f)
   g.defjvp(lambda ps, ts: (f(*ps), f(*ts)))
@@ -168,6 +177,8 @@ CAPTURES = {
   "static": by_attribute(
     Scaler, lambda o: partial(jax.checkpoint(apply, static_argnums=0), o)
   ),
+  "named_vars": by_item(dict, "k", lambda vars: lambda x: vars["k"] * x),
+  "installed": by_installed_code,
   "dict": by_item(dict, "k", lambda d: lambda x: d["k"] * x),
   "list": by_item(lambda: [0] * 500, -1, lambda xs: lambda x: xs[-1] * x),
 }
@@ -183,7 +194,7 @@ def first_tangent(f):
   return jax.grad(jax.custom_gradient(lambda x: (x, f)))
 
 
-# Each takes f, and returns a function that gives JAX the same objects each time.
+# Each wraps f in a function that gives JAX the same objects on each call.
 CALLERS = {
   "cond": lambda f: partial(lax.cond, True, f, f),
   "switch": lambda f: partial(lax.switch, 0, [f, f]),
@@ -274,6 +285,13 @@ class StaleClosuresTest(jtu.JaxTestCase):
     for rate in range(4):
       owner.rate = None
       owner.rate = np.full(1, rate)
+      self.assertEqual(lax.cond(True, f, f, ONE), rate)
+
+  def test_list_of_arrays(self):
+    rates = [jnp.float32(1), jnp.float32(1)]
+    f = lambda x: rates[1] * x
+    for rate in 2, 3:
+      rates[1] = jnp.float32(rate)
       self.assertEqual(lax.cond(True, f, f, ONE), rate)
 
   def test_derivative_rule_is_followed(self):
@@ -423,6 +441,18 @@ class StaleClosuresTest(jtu.JaxTestCase):
     flags = {"may_trace": True}
     call = lambda: lax.cond(True, f, f, ONE)
     self.assertEqual(self.count_traces(call, flags.clear), 0)
+
+  def test_signature_is_inspected_once(self):
+    owner = Scaler()
+    owner.rate = 2.0
+    call = lambda: lax.cond(True, lambda x: x, owner.scale, ONE)
+    call()
+    with mock.patch.object(
+      inspect, "signature", wraps=inspect.signature
+    ) as spy:
+      jax.make_jaxpr(call)()
+    inspected = [args[0].__name__ for args, _ in spy.call_args_list]
+    self.assertNotIn("scale", inspected)
 
   def test_cache_does_not_keep_a_capture_alive(self):
     owner = Scaler()
