@@ -218,6 +218,32 @@ class AlwaysActiveTest(jtu.JaxTestCase):
     with config.custom_vjp3(True):
       self.assertEqual(take_log(jax.grad(f)(X)), "a aT")
 
+  @jax.checking_leaks()
+  def test_no_tracer_outlives_its_trace(self):
+    f = jax.jit(lambda x: one_step(with_custom_vjp(a), x).sum())
+    self.assertAllClose(jax.grad(f)(X), M.sum(0))
+    f = jax.jit(jax.jacfwd(jax.checkpoint(with_custom_jvp(a))))
+    self.assertAllClose(f(X), M)
+
+  def test_custom_vjp_keeps_other_inputs_constant(self):
+    def fwd(x, scale):
+      self.assertFalse(scale.perturbed)
+      return a(x.value) * scale.value, scale.value
+
+    f = jax.custom_vjp(lambda x, scale: a(x) * scale)
+    f.defvjp(fwd, lambda scale, ct: (a.T(ct * scale), None),
+             symbolic_zeros=True)
+    ct = jax.grad(lambda x: jax.jit(f)(x, 2.0).sum())(X)
+    self.assertAllClose(ct, 2 * M.sum(0))
+
+  @parameterized.parameters("plain", "jit", "scan")
+  def test_linear_functions_hold_only_arrays(self, wrapper):
+    f = WRAPPERS[wrapper](a)
+    push, pull = jax.linearize(f, X)[1], jax.linear_transpose(f, X)
+    for leaf in jax.tree.leaves((push, pull)):
+      self.assertIsInstance(leaf, jax.Array)
+    self.assertAllClose((push(X), *pull(X)), (M @ X, X @ M))
+
   def test_remat3(self):
     with config.remat3(True):
       ct = jax.grad(bystander(jax.checkpoint(a)))(X)

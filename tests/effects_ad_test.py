@@ -95,6 +95,17 @@ class EffectsAdTest(jtu.JaxTestCase):
     self.assertAllClose(push(X), jnp.cos(jnp.sin(X)) * jnp.cos(X) * X)
     self.assertEqual(take_log(), "")
 
+  def test_linearized_while_does_not_repeat_debug_callbacks(self):
+    calls = []
+
+    def step(x):
+      jax.debug.callback(calls.append, x, ordered=True)
+      return jnp.sin(x)
+
+    _, push = jax.linearize(lambda x: repeat(2, step, x), X)
+    take_log(push(X))
+    self.assertLen(calls, 2)
+
   @parameterized.parameters(lambda f: f, jax.checkpoint)
   def test_linearized_while_that_needs_an_effect_raises(self, wrap):
     f = wrap(lambda x: repeat(2, lambda x: x * a(X), x))

@@ -83,6 +83,8 @@ class TokenAdTest(jtu.JaxTestCase):
     _, push = jax.linearize(twice(STYLES[style]), X)
     self.assertEqual(take_log(), "a b")
     self.assertEqual(take_log(push(X)), "a' b'")
+    f = lambda x: jax.linearize(twice(STYLES[style]), x)[1](x)
+    self.assertEqual(must_follow(f, X)["a'"], {"a", "b"})
 
   @parameterized.product(style=list(STYLES), wrap=[lambda f: f, jax.jit])
   def test_reverse_mode_is_one_chain(self, style, wrap):
@@ -157,12 +159,13 @@ class TokenAdTest(jtu.JaxTestCase):
     with self.assertRaisesRegex(ValueError, "Reverse.*while_loop.*token"):
       jax.grad(f)(X)
 
-  def test_reverse_mode_through_shard_map_raises(self):
+  @parameterized.parameters(lambda f: f, jax.checkpoint)
+  def test_reverse_mode_through_shard_map_raises(self, wrap):
     mesh = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,))
     f = jax.shard_map(lambda x: Op("a")(x, lax.create_token())[0], mesh=mesh,
                       in_specs=jax.P(), out_specs=jax.P())
     with self.assertRaisesRegex(NotImplementedError, "shard_map.*reverse mode"):
-      jax.jit(jax.grad(lambda x: f(x).sum()))(X)
+      jax.jit(jax.grad(lambda x: wrap(f)(x).sum()))(X)
 
 
 if __name__ == "__main__":
