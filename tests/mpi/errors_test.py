@@ -45,8 +45,11 @@ BAD_INPUT = {
   "batched_peer": (
     lambda: jax.vmap(jaxmpi.send)(jnp.ones(2), jnp.arange(2)),
     "send", "one peer", "batched"),
+  "batched_peer_transposed": (
+    lambda: jax.vmap(lambda p: transposed(lambda x: jaxmpi.recv(x, p)))(
+      jnp.arange(2)), "recv", "one peer", "batched"),
   "status": (lambda: jaxmpi.recv(1, status=[]), "recv", "MPI.Status", r"\["),
-  "token": (lambda: jaxmpi.barrier(token=1), "barrier", "token", "int"),
+  "token": (lambda: jaxmpi.barrier(token=1), "barrier", "token", "1"),
   "text_token": (lambda: jaxmpi.barrier(token="t"), "barrier", "token", "'t'"),
   "leading_axis": (
     lambda: jaxmpi.alltoall({"a": np.ones(2), "b": np.ones((3, 2), int)}),

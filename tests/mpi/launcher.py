@@ -15,6 +15,8 @@ def start(ranks, *args, env=None, **options):
   mpiexec = pathlib.Path(sys.executable).with_name("mpiexec")
   settings = {
     "JAX_PLATFORMS": "cpu",
+    # Waiting ranks sleep, as there may be more of them than cores.
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
     # Open MPI would refuse to run as root, or with more ranks than cores.
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

@@ -213,6 +213,13 @@ class MessagesTest(RankTest):
     want = np.tile(xs[0, :, :1], 4) if rank == 1 else xs[ring()[0]]
     self.assertClose(batched(xs[rank]), want)
 
+  def test_pullback_returned_from_vmap(self):
+    xs = random(size, 4)
+    f = lambda x: ring_by_sendrecv(x * x)
+    _, back = jax.vmap(lambda x: jax.vjp(f, x))(xs[rank])
+    got = jax.vmap(lambda back: back(1.0))(back)
+    self.assertClose(got, (2 * xs[rank],))
+
   def test_jacobians_move_all_ranks_at_once(self):
     xs = random(size, 3)
     f = lambda x: ring_by_sendrecv(x * x)

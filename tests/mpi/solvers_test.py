@@ -144,6 +144,15 @@ class StopGradientTest(RankTest):
     outer = jax.grad(lambda x: x * jaxmpi.stop_gradient(inner)(x))
     self.assertClose(outer(3.0), 6.0 * size)
 
+  def test_writes_to_a_ref(self):
+    def f(x):
+      ref = jax.new_ref(0.0)
+      add = jax.jit(lambda: ref.set(jaxmpi.allreduce(x)))
+      jaxmpi.stop_gradient(add)()
+      return x * ref[...]
+
+    self.assertClose(jax.jit(jax.grad(f))(1.0), float(size))
+
   def test_while_predicate_needs_nothing(self):
     def f(x):
       large = lambda u: jaxmpi.norm(u) > 0.1

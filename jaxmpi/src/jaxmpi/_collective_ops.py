@@ -92,8 +92,8 @@ class Reduction(Operation):
     if self.reducer == Reducer.PROD:
       partial = _partials.product_of_others(primal, x)
     else:
-      if not isinstance(self, Allreduce):
-        y = primal(_Constant(self.reducer), x)
+      everywhere = isinstance(self, Allreduce)
+      y = y[None] if everywhere else primal(_Constant(self.reducer), x)
       attained = (x == y).astype(x.dtype)
       partial = attained / primal(_Constant(Reducer.SUM), attained)
     return tangent(replace(self, reducer=Reducer.SUM), partial[0] * dx)

@@ -1,5 +1,7 @@
 """All that jaxmpi takes from JAX's private modules, and from the fork."""
 
+import functools
+
 import jax
 from jax.interpreters import ad
 
@@ -13,12 +15,13 @@ if not hasattr(ad, "always_active"):
   )
 
 from jax._src import effects
-from jax._src.core import Trace, positional_effects
+from jax._src.core import Primitive, Trace, positional_effects
 from jax._src.dispatch import simple_impl
 from jax._src.dtypes import itemsize_bits
 from jax._src.interpreters.ad import zero_jvp
 from jax._src.interpreters.batching import batch_jaxpr2
 from jax._src.interpreters.partial_eval import partial_eval_jaxpr_custom_rules
+from jax._src.state import discharge
 from jax.interpreters.ad import always_active
 
 __all__ = [
@@ -28,10 +31,17 @@ __all__ = [
   "itemsize_bits",
   "partial_eval_jaxpr_custom_rules",
   "positional_effects",
+  "register_call_discharge",
   "register_ordered_effect",
   "simple_impl",
   "zero_jvp",
 ]
+
+
+def register_call_discharge(primitive: Primitive) -> None:
+  """Lets a primitive that evaluates its `call_jaxpr` take Refs."""
+  rule = functools.partial(discharge._eval_jaxpr_discharge_rule, primitive)
+  discharge.register_discharge_rule(primitive)(rule)
 
 
 def register_ordered_effect(effect_type: type[effects.Effect]) -> None:

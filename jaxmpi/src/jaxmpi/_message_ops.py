@@ -7,7 +7,7 @@ then go on the shadow communicator, under the envelope that the message got.
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -44,14 +44,21 @@ class Message(Operation):
   last: bool
   first: bool
   any_source: bool = False
+  matched: bool = False  # Whether the envelope is that of a message that ran.
 
   def results(
     self, comm: Communicator, *operands: ShapedArray
   ) -> list[ShapedArray]:
     return [*super().results(comm, *operands), _envelope.AVAL]
 
+  def batched_envelopes_are_copies(self) -> bool:
+    return self.matched
+
   def _on_shadow(self) -> bool:
     return self.channel >= Channel.SHADOW
+
+  def _shadow(self) -> Self:
+    return replace(self, channel=Channel.SHADOW, any_source=False, matched=True)
 
   def jvp(
     self, primal: Chain, tangent: Chain, operands: Arrays, tangents: Arrays
@@ -59,21 +66,22 @@ class Message(Operation):
     if self._on_shadow():
       return primal.bind(self, *operands), tangent(self, *tangents, operands[1])
     y, got = primal.bind(replace(self, channel=Channel.NUMBERED), *operands)
-    dy = tangent(replace(self, channel=Channel.SHADOW), *tangents, got)
+    dy = tangent(self._shadow(), *tangents, got)
     return [y, got], dy
 
   def transpose(self, chain: Chain, ct: Array, *operands: Any) -> Arrays:
     envelope = operands[1]
-    wildcard = self.any_source and not self._on_shadow()
-    if wildcard or ad.is_undefined_primal(envelope):
+    if self.any_source or ad.is_undefined_primal(envelope):
       expected = "a source that is known without running the function"
-      found = "ANY_SOURCE" if wildcard else "one that depends on a message"
+      found = "ANY_SOURCE" if self.any_source else "one from a message"
       advice = "Name the source, or use jax.vjp."
       raise ValueError(chain.site.fault(expected, found, advice))
     back = Channel.REVERSED
     channel = Channel.SHADOW if self.channel == back else back
     opposite = Recv if isinstance(self, Send) else Send
-    op = opposite(channel, last=self.first, first=self.last)
+    op = opposite(
+      channel, last=self.first, first=self.last, matched=self.matched
+    )
     return [chain(op, ct, envelope)]
 
   def replay[T](
@@ -83,7 +91,7 @@ class Message(Operation):
       return self, operands
     if self.channel == Channel.PLAIN:
       return None
-    return replace(self, channel=Channel.SHADOW), [operands[0], results[1]]
+    return self._shadow(), [operands[0], results[1]]
 
 
 class Send(Message):

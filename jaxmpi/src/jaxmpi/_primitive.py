@@ -77,6 +77,10 @@ class Operation:
     """The call that gets the same results again, or None to save them."""
     return self, operands
 
+  def batched_envelopes_are_copies(self) -> bool:
+    """True of residuals, which `vmap` copies for each element on output."""
+    return False
+
 
 @dataclasses.dataclass
 class Chain:
@@ -172,8 +176,7 @@ def _batch(
     if i < op.data_operands:
       x = batching.bdim_at_front(x, dim, axis.size)
       operands[i] = jnp.swapaxes(x, 0, 1)
-    elif dim is not None and site.role != Role.PRIMAL:
-      # A residual that vmap copied for each element on its way out.
+    elif dim is not None and op.batched_envelopes_are_copies():
       operands[i] = jnp.take(x, 0, dim)
     elif dim is not None:
       expected = "one peer and one tag for the whole batch"

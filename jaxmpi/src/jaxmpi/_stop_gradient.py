@@ -87,6 +87,12 @@ class _StopTrace(_jax.Trace):
 
   process_custom_vjp_call = process_custom_jvp_call
 
+  def process_shard_map(
+    self, primitive: Any, fun: Any, args: Any, **params: Any
+  ) -> Any:
+    with core.set_current_trace(self.parent_trace):
+      return primitive.bind(*_constant(list(args)), subfuns=(fun,), **params)
+
 
 _opaque_p = core.Primitive("mpi_stop_gradient")
 _opaque_p.multiple_results = True
@@ -112,6 +118,7 @@ def _batch(
 
 ad.primitive_jvps[_opaque_p] = functools.partial(_jax.zero_jvp, _opaque_p)
 batching.fancy_primitive_batchers[_opaque_p] = _batch
+_jax.register_call_discharge(_opaque_p)
 mlir.register_lowering(
   _opaque_p,
   functools.partial(mlir.core_call_lowering, name="stop_gradient"),
