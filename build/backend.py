@@ -1,5 +1,6 @@
 """The build back end (PEP 517) by which `pip install .` gives the fork."""
 
+import os
 import pathlib
 import shutil
 import sys
@@ -21,6 +22,9 @@ def build_wheel(
   config_settings: object = None,
   metadata_directory: str | None = None,
 ) -> str:
+  # The pip that we start would inherit this, and look for setuptools here.
+  for name in ("_PYPROJECT_HOOKS_BACKEND_PATH", "PEP517_BACKEND_PATH"):
+    os.environ.pop(name, None)
   with reporting(), locked(LOCK):
     return pathlib.Path(shutil.copy(wheels.fork(), wheel_directory)).name
 

@@ -65,6 +65,12 @@ class WheelTest(ProjectTestCase):
     self.assertTrue(built)
     self.assertNotEqual(first, second)
 
+  def test_back_end_does_not_pass_its_search_path_on(self):
+    self.env["_PYPROJECT_HOOKS_BACKEND_PATH"] = str(self.root / "build")
+    said = self.call("print(backend.build_wheel('.'), *backend.os.environ)")
+    self.assertLen(list(self.root.glob("jax-1.2.3+fork.*.whl")), 1)
+    self.assertNotIn("BACKEND_PATH", said)
+
   def test_sdist_has_the_patches_and_no_source_of_jax(self):
     self.make_series(5)
     name = self.call("print(backend.build_sdist('.'))").strip()
