@@ -23,8 +23,9 @@ def build_wheel(
   metadata_directory: str | None = None,
 ) -> str:
   # The pip that we start would inherit this, and look for setuptools here.
-  for name in ("_PYPROJECT_HOOKS_BACKEND_PATH", "PEP517_BACKEND_PATH"):
-    os.environ.pop(name, None)
+  # Its exact name varies with pip's version.
+  for name in [name for name in os.environ if "_BACKEND_PATH" in name]:
+    del os.environ[name]
   with reporting(), locked(LOCK):
     return pathlib.Path(shutil.copy(wheels.fork(), wheel_directory)).name
 

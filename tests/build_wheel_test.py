@@ -66,7 +66,7 @@ class WheelTest(ProjectTestCase):
     self.assertNotEqual(first, second)
 
   def test_back_end_does_not_pass_its_search_path_on(self):
-    self.env["_PYPROJECT_HOOKS_BACKEND_PATH"] = str(self.root / "build")
+    self.env["_PYPROJECT_HOOKS_BACKEND_PATH_JSON"] = '["build"]'
     said = self.call("print(backend.build_wheel('.'), *backend.os.environ)")
     self.assertLen(list(self.root.glob("jax-1.2.3+fork.*.whl")), 1)
     self.assertNotIn("BACKEND_PATH", said)
