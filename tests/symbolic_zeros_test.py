@@ -192,7 +192,9 @@ class SymbolicZerosTest(jtu.JaxTestCase):
 
   def test_linear_solve_with_a_constant_leaf(self):
     operator = lambda v: (2 * v[0] + v[1], v[0] + 2 * v[1])
-    self.assertSlope(lambda x: cg(operator, (x, 1.0))[0][1], 3.0, -1 / 3)
+    solve = lambda _, b: ((2 * b[0] - b[1]) / 3, (2 * b[1] - b[0]) / 3)
+    f = lambda x: lax.custom_linear_solve(operator, (x, 1.0), solve, solve)[1]
+    self.assertSlope(f, 3.0, -1 / 3)
 
   def test_linear_solve_ignores_its_initial_guess(self):
     self.assertSlope(lambda x: x + cg(lambda v: 2 * v, 1.0, x0=x)[0], 3.0, 1)
