@@ -116,7 +116,7 @@ def main() -> None:
       parser.error(f"no interpreter at {python}")
 
   os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-  turns = collections.defaultdict(list)
+  turns: dict[str, list[list[float]]] = collections.defaultdict(list)
   for seed in range(args.rounds):
     with _start(args.stock, seed) as stock, _start(args.fork, seed) as fork:
       for program in PROGRAMS:
