@@ -65,7 +65,8 @@ def check_grads(
 
   def flat(xs: Vector) -> Vector:
     given = dict(zip(moving, xs, strict=True))
-    result = f(*tree.unflatten(given.get(i, x) for i, x in enumerate(leaves)))
+    moved = [given.get(i, x) for i, x in enumerate(leaves)]
+    result = f(*jax.tree.unflatten(tree, moved))
     ys = jax.tree.leaves(result)
     return [jnp.asarray(y) for y in ys if has_derivative(jax.typeof(y))]
 

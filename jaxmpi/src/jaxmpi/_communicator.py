@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 from mpi4py import MPI
@@ -24,7 +25,8 @@ class Communicator:
 
 def find(comm: MPI.Intracomm) -> Communicator:
   """Returns the one `Communicator` of `comm`. This does not communicate."""
-  return comm.Get_attr(_COMMUNICATOR) or _register(comm)
+  known: Any = comm.Get_attr(_COMMUNICATOR)
+  return known or _register(comm)
 
 
 def _register(comm: MPI.Intracomm) -> Communicator:
@@ -32,7 +34,7 @@ def _register(comm: MPI.Intracomm) -> Communicator:
   ranks = group.Translate_ranks(None, world)
   group.Free()
   world.Free()
-  lineage = comm.Get_attr(_LINEAGE)
+  lineage: Any = comm.Get_attr(_LINEAGE)
   identity = repr((ranks, lineage and lineage.path)).encode()
   key = int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
   slot = _native.library.jaxmpi_add_communicator(

@@ -46,7 +46,9 @@ def norm(
 
 
 def _vdot(chain: Chain, a: PyTree, b: PyTree) -> Array:
-  (xs, tree), (ys, other) = jax.tree.flatten(a), jax.tree.flatten(b)
+  xs, ys = jax.tree.leaves(a), jax.tree.leaves(b)
+  tree: object = jax.tree.structure(a)
+  other: object = jax.tree.structure(b)
   if tree != other:
     raise ValueError(chain.site.fault(f"b to be a {tree}, as a is", other))
   if (sizes := [x.size for x in xs]) != (found := [y.size for y in ys]):
@@ -67,7 +69,7 @@ def _norm(chain: Chain, x: PyTree) -> Array:
 def _dtype(chain: Chain, leaves: list[Array]) -> Any:
   Reducer.SUM.check(chain.site, leaves)
   dtypes = [x.dtype for x in leaves if x.dtype != jax.dtypes.float0]
-  return jnp.result_type(*dtypes or [float])
+  return jnp.result_type(*dtypes) if dtypes else jnp.result_type(float)
 
 
 def _total(

@@ -21,7 +21,7 @@ def _lower(
     return args
   # A handler gets the first data operand. Others only give the result's shape.
   kept = [0, 1, *range(1 + op.data_operands, len(args))]
-  avals = [ctx.avals_in[i] for i in kept]
+  avals: list[Any] = [ctx.avals_in[i] for i in kept]
   in_place = op.in_place and avals[1].shape == ctx.avals_out[1].shape
   rule = jax.ffi.ffi_lowering(
     _native.target(op.handler),

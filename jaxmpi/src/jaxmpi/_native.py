@@ -4,6 +4,7 @@ import ctypes
 import os
 from ctypes import CFUNCTYPE, c_char_p, c_int, c_int64, c_uint64, c_void_p
 from importlib import resources
+from typing import Any
 
 import jax
 from mpi4py import MPI
@@ -52,7 +53,7 @@ def load(shadow: MPI.Intracomm) -> None:
     "status_source_word": words.index(status.source),
     "status_tag_word": words.index(status.tag),
   }
-  constants = vars(MPI) | derived
+  constants: dict[str, Any] = vars(MPI) | derived
 
   @CFUNCTYPE(c_int64, c_char_p)
   def constant(name: bytes) -> int:

@@ -84,4 +84,4 @@ class Packed:
         if _is_key(self._leaves[i]):
           impl = jax.random.key_impl(self._leaves[i])
           leaves[i] = jax.random.wrap_key_data(leaves[i], impl=impl)
-    return self._tree.unflatten(leaves)
+    return jax.tree.unflatten(self._tree, leaves)
