@@ -240,7 +240,7 @@ class AlwaysActiveTest(jtu.JaxTestCase):
   def test_linear_functions_hold_only_arrays(self, wrapper):
     f = WRAPPERS[wrapper](a)
     push, pull = jax.linearize(f, X)[1], jax.linear_transpose(f, X)
-    for leaf in jax.tree.leaves((push, pull)):
+    for leaf in jax.tree.leaves((push, pull, jax.vjp(f, X)[1])):
       self.assertIsInstance(leaf, jax.Array)
     self.assertAllClose((push(X), *pull(X)), (M @ X, X @ M))
 
