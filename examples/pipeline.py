@@ -35,23 +35,20 @@ def apply_layers(layers: Array, x: Array) -> Array:
 def loss(layers: Array, inputs: Array | None, targets: Array | None) -> Array:
   """The network's loss, given this rank's layers, and its data if any."""
 
-  def microbatch(data: tuple[Array, Array]) -> Array:
+  def microbatch(total: Array, data: tuple) -> tuple[Array, None]:
     x, target = data
     if not first:
       x = jaxmpi.recv(jnp.zeros((SAMPLES, WIDTH)), source=rank - 1)
     x = apply_layers(layers, x)
     if last:
-      return jnp.mean((x - target) ** 2)
-    jaxmpi.send(x, dest=rank + 1)
-    return jnp.zeros(())
+      total += jnp.mean((x - target) ** 2)
+    else:
+      jaxmpi.send(x, dest=rank + 1)
+    return total, None
 
-  _, losses = jax.lax.scan(
-    lambda _, data: (None, microbatch(data)),
-    None,
-    (inputs, targets),
-    length=MICROBATCHES,
-  )
-  return jaxmpi.sum_to_shared(losses.mean())
+  data = inputs, targets
+  total, _ = jax.lax.scan(microbatch, jnp.zeros(()), data, length=MICROBATCHES)
+  return jaxmpi.sum_to_shared(total / MICROBATCHES)
 
 
 def twin(layers: Array, inputs: Array, targets: Array) -> Array:
