@@ -7,23 +7,41 @@
 #include <thread>
 
 namespace jaxmpi {
+namespace {
 
-void Call::Fail(const char* format, ...) const {
+void Print(const Call& c, const char* format, va_list args) {
   static constexpr const char* kRoles[] = {"", " (tangent)", " (backward pass)",
                                            " (replay)"};
-  char cause[2048];
-  va_list args;
-  va_start(args, format);
+  char cause[8192];
   std::vsnprintf(cause, sizeof(cause), format, args);
-  va_end(args);
   char world[48] = "";
-  if (comm && comm->rank != mpi.world_rank) {
+  if (c.comm && c.comm->rank != mpi.world_rank) {
     std::snprintf(world, sizeof(world), " (%d in COMM_WORLD)", mpi.world_rank);
   }
-  std::fprintf(stderr, "jaxmpi.%.*s%s on rank %d%s: %s\n",
-               static_cast<int>(name.size()), name.data(),
-               kRoles[static_cast<int>(role)],
-               comm ? comm->rank : mpi.world_rank, world, cause);
+  std::fprintf(stderr, "jaxmpi%s%.*s%s on rank %d%s: %s\n",
+               c.name.empty() ? "" : ".", static_cast<int>(c.name.size()),
+               c.name.data(), kRoles[static_cast<int>(c.role)],
+               c.comm ? c.comm->rank : mpi.world_rank, world, cause);
+}
+
+}  // namespace
+
+void Call::Report(const char* format, ...) const {
+  va_list args;
+  va_start(args, format);
+  Print(*this, format, args);
+  va_end(args);
+}
+
+void Call::Fail(const char* format, ...) const {
+  va_list args;
+  va_start(args, format);
+  Print(*this, format, args);
+  va_end(args);
+  jaxmpi_abort();
+}
+
+void jaxmpi_abort() {
   std::fflush(nullptr);
   // A launcher drops the output that it has not yet forwarded at an abort.
   std::this_thread::sleep_for(std::chrono::milliseconds(200));

@@ -16,6 +16,7 @@ struct Array {
   int64_t count;
   int64_t width;  // Bytes in an element.
   Handle type;
+  int64_t row = 0;  // Elements in a row.
 
   int64_t bytes() const { return count * width; }
 };
@@ -24,9 +25,9 @@ struct Array {
 struct Envelope {
   int32_t peer;
   int32_t tag;
-  int32_t serial;  // See Number() in point_to_point.cc.
+  int32_t serial;  // See Number() in messages.h.
   int32_t mark;
-  int32_t status;  // A slot in status.cc, or 0.
+  int32_t slot;  // In status.cc, or for a ticket in requests.cc, or 0.
 };
 
 // As Role in _site.py.
@@ -41,9 +42,12 @@ struct Call {
   const Envelope* envelopes[2];
   Envelope* matched;
 
-  // Prints the operation, the rank and the cause, and ends the job. An error
-  // returned to XLA is lost if nothing reads the result, and leaves the peers
-  // waiting if it is raised.
+  // Prints the operation, the rank and the message.
+  void Report(const char* format, ...) const
+      __attribute__((format(printf, 2, 3)));
+
+  // Reports the cause, and ends the job. An error returned to XLA is lost if
+  // nothing reads the result, and leaves the peers waiting if it is raised.
   [[noreturn]] void Fail(const char* format, ...) const
       __attribute__((format(printf, 2, 3)));
 
@@ -55,6 +59,16 @@ struct Call {
  private:
   [[noreturn]] void FailInMpi(int code) const;
 };
+
+// Stands for work that no call of the user's is waiting for.
+inline Call Errand(std::string_view name) {
+  Call call{};
+  call.name = name;
+  return call;
+}
+
+// Ends every rank, with a status that is not zero.
+JAXMPI_EXPORT void jaxmpi_abort [[noreturn]] ();
 
 using Operation = void (*)(const Call&);
 

@@ -22,7 +22,7 @@ JAXMPI_EXPORT int64_t jaxmpi_add_communicator(uintptr_t handle, int rank,
                                               const int* world_ranks) {
   std::lock_guard lock(mutex);
   slots.emplace_back(new Communicator{
-      {handle}, rank, size, key, {world_ranks, world_ranks + size}, {}, {}});
+      {handle}, rank, size, key, {world_ranks, world_ranks + size}});
   return slots.size() - 1;
 }
 

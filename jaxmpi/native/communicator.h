@@ -8,11 +8,14 @@
 
 #include <cstdint>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "mpi_api.h"
 
 namespace jaxmpi {
+
+struct Request;
 
 struct Communicator {
   Handle handle;
@@ -21,7 +24,10 @@ struct Communicator {
   uint64_t key;  // The same on all of its ranks.
   std::vector<int> world_ranks;
   // How many differentiated messages have gone by, for each peer and tag.
-  std::unordered_map<uint64_t, uint32_t> sent, received;
+  std::unordered_map<uint64_t, uint32_t> sent{}, received{};
+  std::vector<Request*> unnumbered{};  // Differentiated irecvs, in order.
+  // The peers and tags of the open spans. See Span in _request_ops.py.
+  std::vector<std::pair<int, int>> spans{};
 };
 
 // Null once the communicator has been freed.

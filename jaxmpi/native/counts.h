@@ -18,11 +18,14 @@ namespace jaxmpi {
 class Extent {
  public:
   Extent(const Call& call, const Array& array, int64_t elements)
-      : count(elements), type(array.type) {
-    if (elements > jaxmpi_max_count) Derive(call, array, elements);
-  }
+      : Extent(call, array, elements, elements > jaxmpi_max_count) {}
   Extent(const Call& call, const Array& array)
       : Extent(call, array, array.count) {}
+  // The same, but as one element whatever its length if `whole`.
+  Extent(const Call& call, const Array& array, int64_t elements, bool whole)
+      : count(elements), type(array.type) {
+    if (whole) Derive(call, array, elements);
+  }
   Extent(const Extent&) = delete;
   ~Extent() {
     if (derived_) mpi.Type_free(&type);

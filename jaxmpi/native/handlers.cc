@@ -31,9 +31,12 @@ Handle Datatype(ffi::DataType dtype) {
 // MPI checks the address of an empty array too, and `unused` gives it one.
 Array ToArray(const ffi::AnyBuffer& buffer, char* unused) {
   int64_t count = buffer.element_count();
+  auto shape = buffer.dimensions();
+  int64_t row = 1;
+  for (size_t axis = 1; axis < shape.size(); ++axis) row *= shape[axis];
   return {count ? static_cast<char*>(buffer.untyped_data()) : unused, count,
           static_cast<int64_t>(ffi::ByteWidth(buffer.element_type())),
-          Datatype(buffer.element_type())};
+          Datatype(buffer.element_type()), row};
 }
 
 struct Adapter {

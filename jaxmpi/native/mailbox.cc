@@ -4,53 +4,31 @@
 #include <atomic>
 #include <cstring>
 #include <list>
-#include <memory>
 #include <mutex>
 #include <thread>
 
+#include "buffer.h"
 #include "counts.h"
+#include "messages.h"
 
 namespace jaxmpi {
 namespace {
 
 constexpr int kShadowTag = 0;
-constexpr size_t kSpareLetters = 16;
-constexpr int64_t kSpareLetterBytes = 64 << 20;
 
 struct Letter {
-  std::unique_ptr<char[]> data;
-  int64_t capacity = 0;
-  const Communicator* comm = nullptr;  // Outgoing: only ever compared.
+  explicit Letter(int64_t bytes) : buffer(bytes) {}
+
+  Buffer buffer;
+  const Communicator* comm = nullptr;  // Outgoing, unless detached.
   Handle request;                      // Outgoing.
   int source = 0;                      // Incoming: a rank of COMM_WORLD.
 };
-using Letters = std::list<Letter>;
 
-// Letters move between these lists, so a steady exchange allocates nothing.
 std::mutex mutex;
-Letters& outbox = *new Letters;
-Letters& inbox = *new Letters;
-Letters& spare = *new Letters;
+auto& outbox = *new std::list<Letter>;
+auto& inbox = *new std::list<Letter>;
 std::atomic<int64_t> in_flight = 0;  // outbox.size(), readable without the lock.
-
-Letter& Append(Letters& letters, int64_t bytes) {
-  if (spare.empty()) spare.emplace_back();
-  letters.splice(letters.end(), spare, spare.begin());
-  Letter& letter = letters.back();
-  if (letter.capacity < bytes) {
-    letter.data.reset(new char[bytes]);
-    letter.capacity = bytes;
-  }
-  return letter;
-}
-
-void Discard(Letters& letters, Letters::iterator letter) {
-  if (spare.size() < kSpareLetters && letter->capacity <= kSpareLetterBytes) {
-    spare.splice(spare.begin(), letters, letter);
-  } else {
-    letters.erase(letter);
-  }
-}
 
 // Calls `done`, under the lock, until it returns true.
 template <typename F>
@@ -61,9 +39,9 @@ void Poll(F done) {
   }
 }
 
-// Discards the sends that have finished. Returns whether `comm` has any left,
-// or if it is null, whether any communicator has.
-bool Sending(const Call& c, const Communicator* comm) {
+// Discards the sends that have finished. Returns whether the call's
+// communicator has any left.
+bool Sending(const Call& c) {
   bool left = false;
   for (auto next = outbox.begin(); next != outbox.end();) {
     auto letter = next++;
@@ -71,10 +49,10 @@ bool Sending(const Call& c, const Communicator* comm) {
     Status status;
     c.Check(mpi.Test(&letter->request, &done, &status));
     if (done) {
-      Discard(outbox, letter);
+      outbox.erase(letter);
       --in_flight;
     } else {
-      left |= !comm || letter->comm == comm;
+      left |= letter->comm == c.comm;
     }
   }
   return left;
@@ -84,7 +62,7 @@ void Start(const Call& c, Letter& letter, const Array& contents, int dest,
            int tag, Handle comm) {
   Extent extent(c, contents);
   letter.comm = c.comm;
-  c.Check(mpi.Isend(letter.data.get(), extent.count, extent.type, dest, tag,
+  c.Check(mpi.Isend(letter.buffer.data(), extent.count, extent.type, dest, tag,
                     comm, &letter.request));
   ++in_flight;
 }
@@ -98,25 +76,24 @@ bool TakeIn(const Call& c, int world_source) {
                       &status));
   if (!found) return false;
   int64_t bytes = status.bytes();
-  Letter& letter = Append(inbox, bytes);
+  Letter& letter = inbox.emplace_back(bytes);
   letter.source = status.source();
   Extent extent(c, {nullptr, bytes, 1, mpi.BYTE});
-  c.Check(mpi.Mrecv(letter.data.get(), extent.count, extent.type, &message,
+  c.Check(mpi.Mrecv(letter.buffer.data(), extent.count, extent.type, &message,
                     &status));
   return true;
 }
 
 Header HeaderOf(const Letter& letter) {
   Header header;
-  std::memcpy(&header, letter.data.get(), sizeof(header));
+  std::memcpy(&header, letter.buffer.data(), sizeof(header));
   return header;
 }
 
 // A tag is ANY_TAG only where a receive was transposed without having run.
 bool Match(const Header& a, const Header& b) {
   return a.key == b.key && a.serial == b.serial && a.mark == b.mark &&
-         a.reversed == b.reversed &&
-         (a.tag == b.tag || a.tag == mpi.ANY_TAG || b.tag == mpi.ANY_TAG);
+         a.reversed == b.reversed && TagsMatch(a.tag, b.tag);
 }
 
 int WorldRank(const Call& c, int peer) {
@@ -132,19 +109,22 @@ int WorldRank(const Call& c, int peer) {
 
 void Post(const Call& c, int dest, int tag) {
   std::lock_guard lock(mutex);
-  Letter& letter = Append(outbox, c.in.bytes());
-  std::copy_n(c.in.data, c.in.bytes(), letter.data.get());
+  Letter& letter = outbox.emplace_back(c.in.bytes());
+  std::copy_n(c.in.data, c.in.bytes(), letter.buffer.data());
   Start(c, letter, c.in, dest, tag, c.comm->handle);
 }
 
-void PostOnShadow(const Call& c, int dest, const Header& header) {
+void PostOnShadow(const Call& c, int dest, const Header& header,
+                  bool detached) {
   int64_t bytes = sizeof(header) + c.in.bytes();
   std::lock_guard lock(mutex);
-  Letter& letter = Append(outbox, bytes);
-  std::memcpy(letter.data.get(), &header, sizeof(header));
-  std::copy_n(c.in.data, c.in.bytes(), letter.data.get() + sizeof(header));
+  if (detached) Sending(c);  // Frees buffers for reuse.
+  Letter& letter = outbox.emplace_back(bytes);
+  std::memcpy(letter.buffer.data(), &header, sizeof(header));
+  std::copy_n(c.in.data, c.in.bytes(), letter.buffer.data() + sizeof(header));
   Start(c, letter, {nullptr, bytes, 1, mpi.BYTE}, WorldRank(c, dest),
         kShadowTag, mpi.shadow);
+  if (detached) letter.comm = nullptr;
 }
 
 void ReceiveOnShadow(const Call& c, int source, const Header& header) {
@@ -160,9 +140,9 @@ void ReceiveOnShadow(const Call& c, int source, const Header& header) {
       letter = std::prev(inbox.end());
     }
     bytes = HeaderOf(*letter).bytes;
-    std::copy_n(letter->data.get() + sizeof(header),
+    std::copy_n(letter->buffer.data() + sizeof(header),
                 std::min(bytes, header.bytes), c.out.data);
-    Discard(inbox, letter);
+    inbox.erase(letter);
     return true;
   });
   if (bytes != header.bytes) {
@@ -176,17 +156,25 @@ void ReceiveOnShadow(const Call& c, int source, const Header& header) {
 void Settle(const Call& c) {
   if (in_flight == 0) return;
   Poll([&] {
-    if (!Sending(c, c.comm)) return true;
+    if (!Sending(c)) return true;
     TakeIn(c, mpi.ANY_SOURCE);
     return false;
   });
 }
 
-// MPI must not be finalized while it still reads from the outbox.
-JAXMPI_EXPORT void jaxmpi_settle_all() {
-  Call call{};
-  call.name = "send";
-  Settle(call);
+bool Deliver() {
+  std::unique_lock lock(mutex, std::try_to_lock);
+  if (!lock) return true;
+  Call errand = Errand("");
+  Sending(errand);
+  bool busy = !outbox.empty();
+  while (TakeIn(errand, mpi.ANY_SOURCE)) busy = true;
+  return busy;
+}
+
+void CloseMailbox() {
+  std::lock_guard lock(mutex);
+  for (Letter& letter : outbox) mpi.Request_free(&letter.request);
 }
 
 }  // namespace jaxmpi

@@ -26,8 +26,10 @@ struct Header {
 // because XLA reuses the operand as soon as the handler returns.
 void Post(const Call& call, int dest, int tag);
 
-// Starts to send the header and a copy of `call.in` on the shadow.
-void PostOnShadow(const Call& call, int dest, const Header& header);
+// Starts to send the header and a copy of `call.in` on the shadow. `Settle`
+// does not wait for one that is `detached`.
+void PostOnShadow(const Call& call, int dest, const Header& header,
+                  bool detached);
 
 // Waits for the first message on the shadow that has this header, and puts it
 // in `call.out`. Others are kept until they are asked for.
@@ -37,6 +39,12 @@ void ReceiveOnShadow(const Call& call, int source, const Header& header);
 // takes in messages from the shadow meanwhile, as the peer may be waiting in
 // the same way.
 void Settle(const Call& call);
+
+// Moves the mail on without waiting. Returns whether any was under way.
+bool Deliver();
+
+// Gives up the sends that no rank will receive.
+void CloseMailbox();
 
 }  // namespace jaxmpi
 

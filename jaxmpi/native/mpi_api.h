@@ -54,42 +54,58 @@ class Function {
 };
 
 using Combiner = void (*)(void* in, void* inout, int* count, void* datatype);
+using Copier = int (*)(uintptr_t comm, int key, void*, void*, void*, int* copy);
+using Deleter = int (*)(uintptr_t comm, int key, void*, void*);
 
 // X(name without MPI_, parameter types...)
 #define JAXMPI_FUNCTIONS(X)                                                   \
   X(Abort, Handle, int)                                                       \
   X(Allgather, const void*, int, Handle, void*, int, Handle, Handle)          \
+  X(Allgatherv, const void*, int, Handle, void*, const int*, const int*,      \
+    Handle, Handle)                                                           \
   X(Allreduce, const void*, void*, int, Handle, Handle, Handle)               \
   X(Alltoall, const void*, int, Handle, void*, int, Handle, Handle)           \
   X(Alltoallv, const void*, const int*, const int*, Handle, void*,            \
     const int*, const int*, Handle, Handle)                                   \
   X(Barrier, Handle)                                                          \
   X(Bcast, void*, int, Handle, int, Handle)                                   \
+  X(Cancel, Handle*)                                                          \
+  X(Comm_create_keyval, Copier, Deleter, int*, void*)                         \
+  X(Comm_set_attr, Handle, int, void*)                                        \
   X(Error_class, int, int*)                                                   \
   X(Error_string, int, char*, int*)                                           \
   X(Finalized, int*)                                                          \
   X(Gather, const void*, int, Handle, void*, int, Handle, int, Handle)        \
+  X(Gatherv, const void*, int, Handle, void*, const int*, const int*, Handle, \
+    int, Handle)                                                              \
   X(Get_elements_x, const Status*, Handle, int64_t*)                          \
+  X(Ibarrier, Handle, Handle*)                                                \
   X(Improbe, int, int, Handle, int*, Handle*, Status*)                        \
+  X(Irecv, void*, int, Handle, int, int, Handle, Handle*)                     \
   X(Isend, const void*, int, Handle, int, int, Handle, Handle*)               \
   X(Mrecv, void*, int, Handle, Handle*, Status*)                              \
   X(Op_create, Combiner, int, Handle*)                                        \
   X(Recv, void*, int, Handle, int, int, Handle, Status*)                      \
   X(Reduce, const void*, void*, int, Handle, Handle, int, Handle)             \
+  X(Reduce_scatter, const void*, void*, const int*, Handle, Handle, Handle)   \
   X(Reduce_scatter_block, const void*, void*, int, Handle, Handle, Handle)    \
+  X(Request_free, Handle*)                                                    \
   X(Scan, const void*, void*, int, Handle, Handle, Handle)                    \
   X(Scatter, const void*, int, Handle, void*, int, Handle, int, Handle)       \
+  X(Scatterv, const void*, const int*, const int*, Handle, void*, int,        \
+    Handle, int, Handle)                                                      \
   X(Send, const void*, int, Handle, int, int, Handle)                         \
   X(Sendrecv, const void*, int, Handle, int, int, void*, int, Handle, int,    \
     int, Handle, Status*)                                                     \
   X(Test, Handle*, int*, Status*)                                             \
   X(Type_commit, Handle*)                                                     \
   X(Type_create_hindexed, int, const int*, const intptr_t*, Handle, Handle*)  \
-  X(Type_free, Handle*)
+  X(Type_free, Handle*)                                                       \
+  X(Wait, Handle*, Status*)
 
 // Names in mpi4py.MPI, and in lower case those that _native.py works out.
 #define JAXMPI_HANDLES(X)                                                     \
-  X(COMM_WORLD) X(shadow) X(IN_PLACE)                                         \
+  X(COMM_WORLD) X(COMM_SELF) X(shadow) X(IN_PLACE)                            \
   X(SUM) X(PROD) X(MAX) X(MIN) X(BAND) X(BOR) X(BXOR)                         \
   X(BYTE) X(INT8_T) X(INT16_T) X(INT32_T) X(INT64_T)                          \
   X(UINT8_T) X(UINT16_T) X(UINT32_T) X(UINT64_T)                              \

@@ -1,86 +1,29 @@
-// Messages between two ranks.
+// Blocking messages between two ranks.
 
 #include <algorithm>
-#include <cstring>
 
 #include "counts.h"
 #include "mailbox.h"
+#include "messages.h"
 #include "operations.h"
+#include "requests.h"
 #include "status.h"
 
 namespace jaxmpi {
 namespace {
 
-// As Channel in _message_ops.py.
-enum Channel { kPlain, kNumbered, kShadow, kReversed };
-
-void CheckPeer(const Call& c, const char* what, int peer) {
-  if ((peer < 0 || peer >= c.comm->size) && peer != mpi.PROC_NULL) {
-    c.Fail("expected %s from 0 to %d, or PROC_NULL, but found %d", what,
-           c.comm->size - 1, peer);
-  }
+void Finish(const Call& c, const Envelope& from, int code,
+            const Status& status) {
+  *c.matched = Received(c, from, c.out, code, status);
+  FillStatus(from.slot, status);
 }
 
-void CheckTag(const Call& c, int tag) {
-  if (tag < 0 || tag > mpi.max_tag) {
-    c.Fail("expected a tag from 0 to %d, but found %d", mpi.max_tag, tag);
-  }
-}
-
-void CheckOutgoing(const Call& c, const Envelope& to) {
-  CheckPeer(c, "dest", to.peer);
-  CheckTag(c, to.tag);
-}
-
-void CheckIncoming(const Call& c, const Envelope& from) {
-  if (from.peer != mpi.ANY_SOURCE) CheckPeer(c, "source", from.peer);
-  if (from.tag != mpi.ANY_TAG) CheckTag(c, from.tag);
-}
-
-// Checks what a receive into `c.out` returned, and notes what it matched.
-void Received(const Call& c, const Envelope& from, int code,
-              const Status& status) {
-  long long expected = c.out.bytes();
-  int error_class = 0;
-  if (code != 0) mpi.Error_class(code, &error_class);
-  if (error_class == mpi.ERR_TRUNCATE) {
-    c.Fail("expected %lld bytes from rank %d, but its message is longer",
-           expected, from.peer == mpi.ANY_SOURCE ? status.source() : from.peer);
-  }
-  c.Check(code);
-  FillStatus(from.status, status);
-  *c.matched = from;
-  if (from.peer == mpi.PROC_NULL) {
-    std::fill_n(c.out.data, expected, 0);
-    return;
-  }
-  if (long long bytes = status.bytes(); bytes != expected) {
-    c.Fail("expected %lld bytes from rank %d, but its message is shorter: %lld",
-           expected, status.source(), bytes);
-  }
-  c.matched->peer = status.source();
-  c.matched->tag = status.tag();
-}
-
-// Gives a message the name by which both ends will match its derivatives.
-//
-// The serial counts the differentiated messages with this peer and tag. The
-// mark samples the contents: communicators that were split off with the same
-// ranks have the same key, as MPI offers no way to tell them apart.
-void Number(Envelope& envelope, std::unordered_map<uint64_t, uint32_t>& counts,
-            const Array& message) {
-  if (envelope.peer == mpi.PROC_NULL) return;
-  uint64_t stream = static_cast<uint64_t>(envelope.peer) << 32 | envelope.tag;
-  envelope.serial = counts[stream]++ & INT32_MAX;
-  uint64_t hash = 0;
-  int64_t bytes = message.bytes(), step = (bytes / 512 + 1) * 8;
-  for (int64_t at = 0; at < bytes; at += step) {
-    uint64_t word = 0;
-    std::memcpy(&word, message.data + at, std::min<int64_t>(8, bytes - at));
-    hash = (hash ^ word) * 0x9e3779b97f4a7c15;
-    hash ^= hash >> 32;
-  }
-  envelope.mark = hash;
+// See Span in _request_ops.py.
+auto FindSpan(const Call& c, const Envelope& envelope) {
+  auto& spans = c.comm->spans;
+  return std::find_if(spans.begin(), spans.end(), [&](auto span) {
+    return span.first == envelope.peer && TagsMatch(span.second, envelope.tag);
+  });
 }
 
 Header ShadowHeader(const Call& c, const Envelope& envelope, Channel channel,
@@ -97,12 +40,17 @@ Header ShadowHeader(const Call& c, const Envelope& envelope, Channel channel,
 
 void Send(const Call& c) {
   auto channel = static_cast<Channel>(c.fields[0]);
-  bool last = c.fields[1];
+  bool last = c.fields[1], detached = c.fields[5];
   const Envelope to = *c.envelopes[0];
   *c.matched = to;
   if (channel == kShadow || channel == kReversed) {
     Header header = ShadowHeader(c, to, channel, c.in);
-    if (to.peer != mpi.PROC_NULL) PostOnShadow(c, to.peer, header);
+    if (channel == kReversed && FindSpan(c, to) != c.comm->spans.end()) {
+      c.Fail("cannot transpose two receives from rank %d that never ran, and "
+             "would be in flight together. Give each a tag of its own",
+             to.peer);
+    }
+    if (to.peer != mpi.PROC_NULL) PostOnShadow(c, to.peer, header, detached);
   } else {
     CheckOutgoing(c, to);
     if (channel == kNumbered) Number(*c.matched, c.comm->sent, c.in);
@@ -135,10 +83,20 @@ void Recv(const Call& c) {
     Status status;
     int code = mpi.Recv(c.out.data, message.count, message.type, from.peer,
                         from.tag, c.comm->handle, &status);
-    Received(c, from, code, status);
-    if (channel == kNumbered) Number(*c.matched, c.comm->received, c.out);
+    Finish(c, from, code, status);
+    if (channel == kNumbered) NumberInOrder(c, *c.matched);
   }
   if (last) Settle(c);
+}
+
+void Span(const Call& c) {
+  const Envelope from = *c.matched = *c.envelopes[0];
+  if (from.peer == mpi.PROC_NULL) return;
+  if (c.fields[0]) {
+    c.comm->spans.emplace_back(from.peer, from.tag);
+  } else if (auto span = FindSpan(c, from); span != c.comm->spans.end()) {
+    c.comm->spans.erase(span);
+  }
 }
 
 void Sendrecv(const Call& c) {
@@ -150,7 +108,7 @@ void Sendrecv(const Call& c) {
   int code = mpi.Sendrecv(c.in.data, sent.count, sent.type, to.peer, to.tag,
                           c.out.data, received.count, received.type, from.peer,
                           from.tag, c.comm->handle, &status);
-  Received(c, from, code, status);
+  Finish(c, from, code, status);
 }
 
 }  // namespace jaxmpi

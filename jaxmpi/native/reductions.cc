@@ -1,6 +1,7 @@
 // Collectives that combine data.
 
 #include <functional>
+#include <vector>
 
 #include "counts.h"
 #include "operations.h"
@@ -62,10 +63,10 @@ void ReduceRow(const Call& c, char* in, char* out, int64_t elements, F reduce) {
   });
 }
 
-void ReduceTo(const Call& c, int root, char* row, int64_t elements) {
+void ReduceTo(const Call& c, Handle op, int root, char* row, int64_t elements) {
   ReduceRow(c, row, c.comm->rank == root ? c.out.data : nullptr, elements,
             [&](void* source, void* result, int count) {
-              return mpi.Reduce(source, result, count, c.in.type, Op(c), root,
+              return mpi.Reduce(source, result, count, c.in.type, op, root,
                                 c.comm->handle);
             });
 }
@@ -85,7 +86,9 @@ void Allreduce(const Call& c) { ReduceEverywhere(c, mpi.Allreduce); }
 
 void Scan(const Call& c) { ReduceEverywhere(c, mpi.Scan); }
 
-void Reduce(const Call& c) { ReduceTo(c, c.fields[1], c.in.data, c.in.count); }
+void Reduce(const Call& c) {
+  ReduceTo(c, Op(c), c.fields[1], c.in.data, c.in.count);
+}
 
 void ReduceScatter(const Call& c) {
   if (c.in.count <= jaxmpi_max_count) {
@@ -94,7 +97,23 @@ void ReduceScatter(const Call& c) {
     return;
   }
   for (int root = 0; root < c.comm->size; ++root) {
-    ReduceTo(c, root, c.in.data + root * c.out.bytes(), c.out.count);
+    ReduceTo(c, Op(c), root, c.in.data + root * c.out.bytes(), c.out.count);
+  }
+}
+
+void SumScatterv(const Call& c) {
+  const int64_t* rows = c.fields;
+  if (c.in.count <= jaxmpi_max_count) {
+    std::vector<int> counts(c.comm->size);
+    for (int r = 0; r < c.comm->size; ++r) counts[r] = rows[r] * c.in.row;
+    c.Check(mpi.Reduce_scatter(c.in.data, c.out.data, counts.data(), c.in.type,
+                               mpi.SUM, c.comm->handle));
+    return;
+  }
+  char* block = c.in.data;
+  for (int root = 0; root < c.comm->size; ++root) {
+    ReduceTo(c, mpi.SUM, root, block, rows[root] * c.in.row);
+    block += rows[root] * c.in.row * c.in.width;
   }
 }
 

@@ -29,6 +29,7 @@ from jaxmpi._collectives import (
   scatter,
 )
 from jaxmpi._linalg import norm, vdot
+from jaxmpi._nonblocking import Request, irecv, isend, wait
 from jaxmpi._point_to_point import recv, send, sendrecv
 from jaxmpi._reductions import (
   allreduce,
@@ -39,26 +40,35 @@ from jaxmpi._reductions import (
   sum_to_shared,
 )
 from jaxmpi._stop_gradient import stop_gradient
+from jaxmpi._uneven import allgatherv, alltoallv, gatherv, scatterv
 
 __all__ = [
+  "Request",
   "allgather",
+  "allgatherv",
   "allreduce",
   "alltoall",
+  "alltoallv",
   "barrier",
   "bcast",
   "check_grads",
   "checkpoint",
   "from_shared",
   "gather",
+  "gatherv",
+  "irecv",
+  "isend",
   "norm",
   "recv",
   "reduce",
   "reduce_scatter",
   "scan",
   "scatter",
+  "scatterv",
   "send",
   "sendrecv",
   "stop_gradient",
   "sum_to_shared",
   "vdot",
+  "wait",
 ]

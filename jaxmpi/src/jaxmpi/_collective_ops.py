@@ -27,7 +27,7 @@ class Bcast(Operation):
     return int(comm.rank == self.root), 1
 
   def adjoint(self, chain: Chain, ct: Array) -> Array:
-    return _summed(chain, Reduce(Reducer.SUM, self.root), ct)
+    return summed(chain, Reduce(Reducer.SUM, self.root), ct)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Allgather(Operation):
     return 1, comm.size
 
   def adjoint(self, chain: Chain, ct: Array) -> Array:
-    return _summed(chain, ReduceScatter(Reducer.SUM), ct)
+    return summed(chain, ReduceScatter(Reducer.SUM), ct)
 
 
 class Alltoall(Operation):
@@ -165,7 +165,7 @@ class FromShared(Operation):
     return 1, 1
 
   def adjoint(self, chain: Chain, ct: Array) -> Array:
-    return _summed(chain, SumToShared(Reducer.SUM), ct)
+    return summed(chain, SumToShared(Reducer.SUM), ct)
 
 
 class _Constant(Allreduce):
@@ -180,7 +180,7 @@ class _Constant(Allreduce):
     return [y], jnp.zeros_like(y)
 
 
-def _summed(chain: Chain, op: Reduction, ct: Array) -> Array:
+def summed(chain: Chain, op: Operation, ct: Array) -> Array:
   """Applies a sum to data that so far was only moved, so may be too narrow."""
-  wide = ct.astype(op.reducer.wire(ct.dtype))
+  wide = ct.astype(Reducer.SUM.wire(ct.dtype))
   return chain(op, wide).astype(ct.dtype)

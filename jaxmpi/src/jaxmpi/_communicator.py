@@ -52,13 +52,8 @@ def _on_free(comm: MPI.Comm, keyval: int, communicator: Communicator) -> None:
   _native.library.jaxmpi_remove_communicator(communicator.slot)
 
 
-def _drain() -> None:
-  jax.effects_barrier()
-  _native.library.jaxmpi_settle_all()
-
-
 def _on_finalize(comm: MPI.Comm, keyval: int, value: None) -> None:
-  _drain()
+  jax.effects_barrier()
   while _live_slots:
     _native.library.jaxmpi_remove_communicator(_live_slots.pop())
 
@@ -83,14 +78,15 @@ _live_slots: set[int] = set()
 _COMMUNICATOR = MPI.Comm.Create_keyval(delete_fn=_on_free)
 _LINEAGE = MPI.Comm.Create_keyval(copy_fn=_on_dup)
 MPI.COMM_WORLD.Set_attr(_LINEAGE, _Lineage(()))
-# MPI_Finalize begins by deleting the attributes of COMM_SELF. At exit, mpi4py
-# calls it only once Python has gone.
+_native.load(shadow=MPI.COMM_WORLD.Dup())
+# MPI_Finalize begins by deleting the attributes of COMM_SELF, the latest first,
+# so this precedes native/finalize.cc. At exit, mpi4py calls MPI_Finalize only
+# once Python has gone.
 MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_on_finalize), None)
-atexit.register(_drain)
+atexit.register(jax.effects_barrier)
 
 _hashable.hash_by_identity(MPI.Comm)
 _hashable.hash_by_identity(MPI.Op)
-_native.load(shadow=MPI.COMM_WORLD.Dup())
 DEFAULT = find(MPI.COMM_WORLD.Dup())
 WORLD_RANK = MPI.COMM_WORLD.rank
 

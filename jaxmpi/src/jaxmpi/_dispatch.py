@@ -92,12 +92,7 @@ def collective(
   """
   size = chain.comm.size
   if split:
-    for path, leaf in jax.tree.leaves_with_path(x):
-      if leaf.shape[:1] != (size,):
-        where = f" at x{jax.tree_util.keystr(path)}" if path else ""
-        expected = f"a leading axis of length {size}, a row for each rank"
-        found = f"shape {leaf.shape}{where}"
-        raise ValueError(chain.site.fault(expected, found))
+    chain.site.check_rows(x, size, "a row for each rank")
   gives, gets = op.rows(chain.comm)
   packed = Packed(x, size if split else None, wire)
   results = [chain(op, buffer[:gives]) for buffer in packed.buffers]

@@ -28,7 +28,8 @@ def _lower(
     has_side_effect=True,
     operand_output_aliases={2: 1} if in_place else {},
   )
-  spec = [site.comm.slot, site.role, *dataclasses.astuple(op)]
+  fields = jax.tree.leaves(dataclasses.astuple(op))
+  spec = [site.comm.slot, site.role, *fields]
   token, *results = rule(
     ctx.replace(avals_in=[avals[0], *avals]),
     ctx.tokens_in.get(mpi_effect),

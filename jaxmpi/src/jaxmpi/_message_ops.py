@@ -20,7 +20,7 @@ from jaxmpi._primitive import Arrays, Chain, Operation
 
 
 class Channel(enum.IntEnum):
-  """As Channel in native/point_to_point.cc."""
+  """As Channel in native/messages.h."""
 
   PLAIN = 0  # The user's message.
   NUMBERED = 1  # The user's message, which will have derivatives.
@@ -31,9 +31,18 @@ class Channel(enum.IntEnum):
     return self.name
 
 
+class Enveloped(Operation):
+  """An operation that takes envelopes, and returns the one that it got."""
+
+  def results(
+    self, comm: Communicator, *operands: ShapedArray
+  ) -> list[ShapedArray]:
+    return [*super().results(comm, *operands), _envelope.AVAL]
+
+
 @dataclass(frozen=True)
-class Message(Operation):
-  """One half of a message. It takes an envelope, and returns the one it got.
+class Message(Enveloped):
+  """One half of a message.
 
   A call of the user's is a run of sends, then a run of receives. Only the
   `last` of them waits for the sends to leave, so that they act as one
@@ -45,11 +54,7 @@ class Message(Operation):
   first: bool
   any_source: bool = False
   matched: bool = False  # Whether the envelope is that of a message that ran.
-
-  def results(
-    self, comm: Communicator, *operands: ShapedArray
-  ) -> list[ShapedArray]:
-    return [*super().results(comm, *operands), _envelope.AVAL]
+  detached: bool = False  # Of a non-blocking call: no `last` waits for it.
 
   def batched_envelopes_are_copies(self) -> bool:
     return self.matched
@@ -80,7 +85,11 @@ class Message(Operation):
     channel = Channel.SHADOW if self.channel == back else back
     opposite = Recv if isinstance(self, Send) else Send
     op = opposite(
-      channel, last=self.first, first=self.last, matched=self.matched
+      channel,
+      last=self.first,
+      first=self.last,
+      matched=self.matched,
+      detached=self.detached,
     )
     return [chain(op, ct, envelope)]
 
@@ -107,7 +116,7 @@ class Recv(Message):
 
 
 @dataclass(frozen=True)
-class Sendrecv(Operation):
+class Sendrecv(Enveloped):
   """A `Send` and a `Recv` in one call, which saves a copy.
 
   It is differentiated as the two. A peer that receives, and only then sends,
@@ -124,11 +133,6 @@ class Sendrecv(Operation):
 
   def rows(self, comm: Communicator) -> tuple[int, int]:
     return 1, 1
-
-  def results(
-    self, comm: Communicator, *operands: ShapedArray
-  ) -> list[ShapedArray]:
-    return [*super().results(comm, *operands), _envelope.AVAL]
 
   def jvp(
     self, primal: Chain, tangent: Chain, operands: Arrays, tangents: Arrays

@@ -71,3 +71,4 @@ def load(shadow: MPI.Intracomm) -> None:
       f"in the one that mpi4py loaded: {MPI.get_vendor()}."
     )
   library.jaxmpi_each_handler(register)
+  library.jaxmpi_await_finalize()

@@ -35,7 +35,7 @@ def send(
   site = call_site("send", comm)
   to = _envelope.outgoing(site, dest, tag)
   return without_result(
-    run(site, token, _exchange, (_Source.RANK,), x, to, None, None)
+    run(site, token, _exchange, (Source.RANK,), x, to, None, None)
   )
 
 
@@ -83,7 +83,7 @@ def sendrecv(
   return _receive(site, token, sendbuf, to, recvbuf, source, recvtag, status)
 
 
-class _Source(enum.IntEnum):
+class Source(enum.IntEnum):
   """What is known of a source while tracing."""
 
   RANK = enum.auto()
@@ -103,22 +103,25 @@ def _receive(
   status: MPI.Status | None,
 ) -> Any:
   origin = _envelope.incoming(site, source, tag, status)
-  if isinstance(source, jax.core.Tracer):
-    kind = _Source.TRACED
-  else:
-    kind = _SPECIAL_SOURCES.get(int(source), _Source.RANK)
+  kind = source_kind(source)
   result = run(site, token, _exchange, (kind,), sendbuf, to, recvbuf, origin)
   if status is not None:
     jax.effects_barrier()
   return result
 
 
-_SPECIAL_SOURCES = {MPI.PROC_NULL: _Source.NULL, MPI.ANY_SOURCE: _Source.ANY}
+_SPECIAL_SOURCES = {MPI.PROC_NULL: Source.NULL, MPI.ANY_SOURCE: Source.ANY}
+
+
+def source_kind(source: Any) -> Source:
+  if isinstance(source, jax.core.Tracer):
+    return Source.TRACED
+  return _SPECIAL_SOURCES.get(int(source), Source.RANK)
 
 
 def _exchange(
   chain: Chain,
-  source: _Source,
+  source: Source,
   sendbuf: PyTree,
   to: Array,
   recvbuf: PyTree,
@@ -126,7 +129,7 @@ def _exchange(
 ) -> PyTree:
   outgoing, incoming = Packed(sendbuf).buffers, Packed(recvbuf)
   likes = [buffer[:0] for buffer in incoming.buffers]
-  wildcard = source == _Source.ANY
+  wildcard = source == Source.ANY
   if len(outgoing) == len(likes) == 1 and (
     has_derivative(outgoing[0]) == has_derivative(likes[0])
   ):
@@ -142,11 +145,22 @@ def _exchange(
         continue
       y, matched = chain.bind(Recv(*place, wildcard), x, envelope)
       results.append(y)
-      if source in (_Source.ANY, _Source.TRACED):
+      if source in (Source.ANY, Source.TRACED):
         envelope = matched  # The other dtypes come from the same sender.
-  if source == _Source.NULL:
+  return delivered(source, origin, recvbuf, incoming, results)
+
+
+def delivered(
+  source: Source,
+  origin: Array,
+  recvbuf: PyTree,
+  incoming: Packed,
+  results: list[Array],
+) -> PyTree:
+  """What a receive returns: the message, or from PROC_NULL its buffer."""
+  if source == Source.NULL:
     return recvbuf
-  if source == _Source.TRACED:
+  if source == Source.TRACED:
     keep = functools.partial(
       jax.lax.select, origin[_envelope.PEER] == MPI.PROC_NULL
     )

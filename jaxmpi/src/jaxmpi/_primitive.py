@@ -31,7 +31,7 @@ type Arrays = Sequence[Array]
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-  """A linear map across ranks. Its fields are integers, which C++ gets.
+  """A linear map across ranks. C++ gets its fields, as a list of integers.
 
   Its operands are `data_operands` arrays of rows, then any envelopes. Its
   results are one array of rows, then any envelopes.

@@ -48,6 +48,13 @@ class Site(NamedTuple):
       raise ValueError(self.fault(f"root from 0 to {self.comm.size - 1}", root))
     return root
 
+  def check_rows(self, x: Any, rows: int, why: str) -> None:
+    for path, leaf in jax.tree.leaves_with_path(x):
+      if leaf.shape[:1] != (rows,):
+        where = f" at x{jax.tree_util.keystr(path)}" if path else ""
+        expected = f"a leading axis of length {rows}, {why}"
+        raise ValueError(self.fault(expected, f"shape {leaf.shape}{where}"))
+
 
 def call_site(name: str, comm: MPI.Intracomm | None) -> Site:
   """Checks the communicator that the user gave to the function `name`."""
