@@ -108,9 +108,7 @@ def main() -> int:
   value, gradient = jax.jit(jax.value_and_grad(loss))(blocks[rank])
   print(f"The loss is {value:.6e}. Solving on one process", flush=True)
 
-  got = np.zeros_like(c)
-  got[sum(counts[:rank]) : sum(counts[: rank + 1])] = gradient
-  got = np.asarray(jaxmpi.allreduce(got))
+  got = jaxmpi.allgatherv(gradient, counts)
   want = jax.jit(jax.grad(twin))(c)
   error = np.linalg.norm(got - want) / np.linalg.norm(want)
   verdict = "matches" if error < 1e-9 else "DIFFERS FROM"

@@ -96,9 +96,10 @@ def block(n: int, of_rank: int) -> tuple[slice, slice]:
 
 def assemble(x: Array, n: int) -> np.ndarray:
   """The whole grid, from each rank's block `x`."""
-  whole = np.zeros((n, n))
-  whole[block(n, rank)] = x
-  return np.asarray(jaxmpi.allreduce(whole, comm=grid))
+  index = np.arange(n * n).reshape(n, n)
+  cells = [index[block(n, r)].ravel() for r in range(size)]
+  joined = jaxmpi.allgatherv(x.ravel(), [len(c) for c in cells], comm=grid)
+  return np.asarray(joined)[np.argsort(np.concatenate(cells))].reshape(n, n)
 
 
 def make_plate(n: int) -> tuple[Array, Array]:
