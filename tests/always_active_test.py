@@ -244,6 +244,10 @@ class AlwaysActiveTest(jtu.JaxTestCase):
       self.assertIsInstance(leaf, jax.Array)
     self.assertAllClose((push(X), *pull(X)), (M @ X, X @ M))
 
+  def test_transpose_of_custom_vjp_raises(self):
+    with self.assertRaisesRegex(NotImplementedError, "custom_vjp.*jax.vjp"):
+      jax.linear_transpose(with_custom_vjp(a), X)(X)
+
   def test_remat3(self):
     with config.remat3(True):
       ct = jax.grad(bystander(jax.checkpoint(a)))(X)
