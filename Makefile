@@ -13,7 +13,7 @@ RUN = @sh build/python.sh build/cli.py $@
 
 .NOTPARALLEL:
 .PHONY: help demo test wheel lint import export check-export check-patches \
-  test-upstream benchmark-overhead bump bump-continue bump-abort clean
+  test-upstream bench benchmark-overhead bump bump-continue bump-abort clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+ ?:.*## / {printf "%-19s %s\n", $$1, $$2}' Makefile
@@ -44,6 +44,9 @@ check-patches: ## Check that each patch's test passes on the fork only
 
 test-upstream: ## Compare JAX's tests with stock [JAX_TESTS=path] [FILES=api]
 	$(RUN) "$$JAX_TESTS" "$$FILES"
+
+bench: ## Time jaxmpi beside mpi4jax, mpi4py and C
+	$(RUN)
 
 benchmark-overhead: ## Time programs with no effects beside stock JAX
 	$(RUN)

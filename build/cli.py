@@ -12,6 +12,7 @@ import bump
 import environments
 import patch_tests
 import sdist
+import series
 import tree
 import upstream_tests
 import wheels
@@ -25,6 +26,7 @@ from project import (
   locked,
   reporting,
   say,
+  scratch,
   show,
 )
 
@@ -78,6 +80,15 @@ def lint() -> None:
   python = _python(environments.DEFAULT_MPI, tools=True)
   _run(python, "-P", "-m", "ruff", "check")
   _run(python, "-P", "-m", "mypy")
+  # The files that the patches add are ours too. They are checked as copies, so
+  # that the rest of JAX is not. JAX's style allows `if x: return`.
+  (installed,) = python.parent.parent.glob("lib/*/site-packages")
+  added = [name for patch in series.read() for name in patch.new_files()]
+  with scratch() as folder:
+    copies = [shutil.copy(installed / name, folder) for name in added]
+    options = "--config", "pyproject.toml", "--ignore", "E701"
+    _run(python, "-P", "-m", "ruff", "check", *options, *copies)
+    _run(python, "-P", "-m", "mypy", *copies)
 
 
 def import_() -> None:
@@ -109,10 +120,14 @@ def bump_continue() -> None:
   check_patches()
 
 
-def benchmark() -> None:
+def benchmark_overhead() -> None:
   python = environments.with_fork()
-  stock = sdist.stock(sdist.read_pin())
-  _run(python, "benchmarks/overhead.py", stock)
+  _run(python, "benchmarks/overhead.py", sdist.stock(sdist.read_pin()))
+
+
+def bench() -> None:
+  python = _python(environments.DEFAULT_MPI, tools=True)
+  _run(python, "benchmarks/speed.py", sdist.stock(sdist.read_pin()))
 
 
 @locked(LOCK)
@@ -131,7 +146,8 @@ _JOBS: dict[str, Callable[..., None]] = {
   "check-export": locked(LOCK)(tree.check_export),
   "check-patches": check_patches,
   "test-upstream": test_upstream,
-  "benchmark-overhead": benchmark,
+  "bench": bench,
+  "benchmark-overhead": benchmark_overhead,
   "bump": bump_start,
   "bump-continue": bump_continue,
   "bump-abort": locked(LOCK)(bump.abort),

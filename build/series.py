@@ -37,6 +37,9 @@ class Patch:
   def added_lines(self) -> int:
     return len(re.findall(r"^\+(?!\+\+ )", self.diff, re.MULTILINE))
 
+  def new_files(self) -> list[str]:
+    return re.findall(r"^--- /dev/null\n\+\+\+ b/(.+)$", self.diff, re.M)
+
   def text(self) -> str:
     return f"Subject: [PATCH] {self.message}\n\n{self.diff}"
 
