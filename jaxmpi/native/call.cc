@@ -4,7 +4,11 @@
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
+#include <string>
 #include <thread>
+
+#include "check.h"
+#include "watchdog.h"
 
 namespace jaxmpi {
 namespace {
@@ -12,19 +16,33 @@ namespace {
 void Print(const Call& c, const char* format, va_list args) {
   static constexpr const char* kRoles[] = {"", " (tangent)", " (backward pass)",
                                            " (replay)"};
-  char cause[8192];
-  std::vsnprintf(cause, sizeof(cause), format, args);
-  char world[48] = "";
+  std::string line = "jaxmpi";
+  if (!c.label.name().empty()) (line += ".") += c.label.name();
+  line += kRoles[static_cast<int>(c.role)];
+  line += " on rank " + std::to_string(c.comm ? c.comm->rank : mpi.world_rank);
   if (c.comm && c.comm->rank != mpi.world_rank) {
-    std::snprintf(world, sizeof(world), " (%d in COMM_WORLD)", mpi.world_rank);
+    line += " (" + std::to_string(mpi.world_rank) + " in COMM_WORLD)";
   }
-  std::fprintf(stderr, "jaxmpi%s%.*s%s on rank %d%s: %s\n",
-               c.name.empty() ? "" : ".", static_cast<int>(c.name.size()),
-               c.name.data(), kRoles[static_cast<int>(c.role)],
-               c.comm ? c.comm->rank : mpi.world_rank, world, cause);
+  if (!c.label.source().empty()) (line += " at ") += c.label.source();
+  char* message = nullptr;
+  if (vasprintf(&message, format, args) < 0) message = nullptr;
+  // One write, so that the lines of ranks do not mix.
+  ((line += ": ") += message ? message : format) += "\n";
+  std::fputs(line.c_str(), stderr);
+  std::free(message);
 }
 
 }  // namespace
+
+std::string_view Label::Part(int index) const {
+  constexpr char kSeparator = '\x1f';
+  std::string_view rest = text;
+  for (; index > 0; --index) {
+    size_t end = rest.find(kSeparator);
+    rest = end == rest.npos ? "" : rest.substr(end + 1);
+  }
+  return rest.substr(0, rest.find(kSeparator));
+}
 
 void Call::Report(const char* format, ...) const {
   va_list args;
@@ -38,10 +56,10 @@ void Call::Fail(const char* format, ...) const {
   va_start(args, format);
   Print(*this, format, args);
   va_end(args);
-  jaxmpi_abort();
+  EndJob();
 }
 
-void jaxmpi_abort() {
+void EndJob() {
   std::fflush(nullptr);
   // A launcher drops the output that it has not yet forwarded at an abort.
   std::this_thread::sleep_for(std::chrono::milliseconds(200));
@@ -62,7 +80,8 @@ void Run(Operation operation, const Call& call) {
   if (!call.comm) {
     call.Fail("its communicator was freed, or MPI finalized, before it ran");
   }
-  operation(call);
+  Watched watched(call);
+  jaxmpi_checking ? RunChecked(operation, call) : operation(call);
 }
 
 }  // namespace jaxmpi

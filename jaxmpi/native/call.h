@@ -33,8 +33,20 @@ struct Envelope {
 // As Role in _site.py.
 enum class Role : int64_t { kPrimal, kTangent, kBackward, kReplay };
 
+// From _label.py. With diagnostics off, it holds only the name.
+struct Label {
+  std::string_view text;
+
+  std::string_view name() const { return Part(0); }    // The user's function.
+  std::string_view source() const { return Part(1); }  // The user's line.
+  std::string_view signature() const { return Part(2); }  // Of a collective.
+
+ private:
+  std::string_view Part(int index) const;
+};
+
 struct Call {
-  std::string_view name;  // The function that the user called.
+  Label label;
   Role role;
   Communicator* comm;
   const int64_t* fields;  // Those of the Operation in Python, in order.
@@ -61,14 +73,14 @@ struct Call {
 };
 
 // Stands for work that no call of the user's is waiting for.
-inline Call Errand(std::string_view name) {
+inline Call Errand(std::string_view label) {
   Call call{};
-  call.name = name;
+  call.label = {label};
   return call;
 }
 
 // Ends every rank, with a status that is not zero.
-JAXMPI_EXPORT void jaxmpi_abort [[noreturn]] ();
+[[noreturn]] void EndJob();
 
 using Operation = void (*)(const Call&);
 

@@ -1,37 +1,26 @@
 #include "courier.h"
 
 #include <algorithm>
-#include <atomic>
-#include <chrono>
-#include <mutex>
-#include <thread>
 
 #include "mailbox.h"
+#include "rounds.h"
 
 namespace jaxmpi {
 namespace {
 
 constexpr std::chrono::microseconds kBusyPause{200}, kIdlePause{10'000};
 
-std::thread* thread = nullptr;
-std::atomic<bool> stopping = false;
+Rounds& rounds = *new Rounds;
 
-void MakeRounds() {
-  for (auto pause = kBusyPause; !stopping; std::this_thread::sleep_for(pause)) {
-    pause = Deliver() ? kBusyPause : std::min(2 * pause, kIdlePause);
-  }
+std::chrono::microseconds Round() {
+  static auto pause = kBusyPause;
+  return pause = Deliver() ? kBusyPause : std::min(2 * pause, kIdlePause);
 }
 
 }  // namespace
 
-JAXMPI_EXPORT void jaxmpi_start_courier() {
-  static std::once_flag once;
-  std::call_once(once, [] { thread = new std::thread(MakeRounds); });
-}
+JAXMPI_EXPORT void jaxmpi_start_courier() { rounds.Start(Round); }
 
-void StopCourier() {
-  stopping = true;
-  if (thread) thread->join();
-}
+void StopCourier() { rounds.Stop(); }
 
 }  // namespace jaxmpi

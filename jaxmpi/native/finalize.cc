@@ -3,9 +3,11 @@
 #include <chrono>
 #include <thread>
 
+#include "check.h"
 #include "courier.h"
 #include "mailbox.h"
 #include "requests.h"
+#include "watchdog.h"
 
 namespace jaxmpi {
 namespace {
@@ -15,6 +17,7 @@ namespace {
 int Finalize(uintptr_t, int, void*, void*) {
   StopCourier();
   ReportRequests();
+  SayGoodbye();
   Call errand = Errand("");
   Handle barrier;
   errand.Check(mpi.Ibarrier(mpi.shadow, &barrier));
@@ -23,6 +26,7 @@ int Finalize(uintptr_t, int, void*, void*) {
     errand.Check(mpi.Test(&barrier, &done, &status));
     if (!Deliver()) std::this_thread::sleep_for(std::chrono::microseconds(200));
   }
+  StopWatchdog();
   AbandonRequests();
   CloseMailbox();
   return 0;

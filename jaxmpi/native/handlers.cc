@@ -46,10 +46,10 @@ struct Adapter {
   ffi::Error operator()(ffi::Token, ffi::Token, ffi::AnyBuffer in,
                         ffi::RemainingArgs envelopes, ffi::Result<ffi::Token>,
                         ffi::Result<ffi::AnyBuffer> out,
-                        ffi::RemainingRets matched, std::string_view name,
+                        ffi::RemainingRets matched, std::string_view label,
                         ffi::Span<const int64_t> spec) const {
     char unused[2] = {};
-    Call call{name,
+    Call call{{label},
               static_cast<Role>(spec[1]),
               FindCommunicator(spec[0]),
               spec.begin() + 2,
@@ -79,7 +79,7 @@ const ffi::Ffi* Bind(Operation operation) {
       .Ret<ffi::Token>()
       .Ret<ffi::AnyBuffer>()
       .RemainingRets()
-      .Attr<std::string_view>("name")
+      .Attr<std::string_view>("label")
       .Attr<ffi::Span<const int64_t>>("spec")
       .To(Adapter{operation})
       .release();

@@ -8,13 +8,12 @@
 #include <thread>
 
 #include "buffer.h"
+#include "check.h"
 #include "counts.h"
 #include "messages.h"
 
 namespace jaxmpi {
 namespace {
-
-constexpr int kShadowTag = 0;
 
 struct Letter {
   explicit Letter(int64_t bytes) : buffer(bytes) {}
@@ -24,6 +23,8 @@ struct Letter {
   Handle request;                      // Outgoing.
   int source = 0;                      // Incoming: a rank of COMM_WORLD.
 };
+
+constexpr char kSameOnAll[] = "All ranks must apply the same transformations";
 
 std::mutex mutex;
 auto& outbox = *new std::list<Letter>;
@@ -72,7 +73,7 @@ bool TakeIn(const Call& c, int world_source) {
   int found = 0;
   Handle message;
   Status status;
-  c.Check(mpi.Improbe(world_source, kShadowTag, mpi.shadow, &found, &message,
+  c.Check(mpi.Improbe(world_source, kLetterTag, mpi.shadow, &found, &message,
                       &status));
   if (!found) return false;
   int64_t bytes = status.bytes();
@@ -93,7 +94,23 @@ Header HeaderOf(const Letter& letter) {
 // A tag is ANY_TAG only where a receive was transposed without having run.
 bool Match(const Header& a, const Header& b) {
   return a.key == b.key && a.serial == b.serial && a.mark == b.mark &&
-         a.reversed == b.reversed && TagsMatch(a.tag, b.tag);
+         a.kind == b.kind && TagsMatch(a.tag, b.tag);
+}
+
+// Fails if rank `source` has given notice that it will send no derivative.
+void ReadNotices(const Call& c, int source, int world_source) {
+  inbox.remove_if([&](const Letter& letter) {
+    Header notice = HeaderOf(letter);
+    bool finished = notice.kind == Header::kFinished;
+    bool here = notice.kind == Header::kInCollective && notice.key == c.comm->key;
+    if (letter.source != world_source || !(finished || here)) return false;
+    if (finished || notice.serial > CollectivesEntered(c)) {
+      c.Fail("JAXMPI_CHECK found a mismatch: rank %d has %s without sending "
+             "this derivative. %s", source,
+             finished ? "finished" : "gone on to a collective", kSameOnAll);
+    }
+    return true;
+  });
 }
 
 int WorldRank(const Call& c, int peer) {
@@ -123,8 +140,16 @@ void PostOnShadow(const Call& c, int dest, const Header& header,
   std::memcpy(letter.buffer.data(), &header, sizeof(header));
   std::copy_n(c.in.data, c.in.bytes(), letter.buffer.data() + sizeof(header));
   Start(c, letter, {nullptr, bytes, 1, mpi.BYTE}, WorldRank(c, dest),
-        kShadowTag, mpi.shadow);
+        kLetterTag, mpi.shadow);
   if (detached) letter.comm = nullptr;
+}
+
+void PostNotice(int world_dest, const Header& notice) {
+  std::lock_guard lock(mutex);
+  Letter& letter = outbox.emplace_back(sizeof(notice));
+  std::memcpy(letter.buffer.data(), &notice, sizeof(notice));
+  Start(Errand(""), letter, {nullptr, sizeof(notice), 1, mpi.BYTE}, world_dest,
+        kLetterTag, mpi.shadow);
 }
 
 void ReceiveOnShadow(const Call& c, int source, const Header& header) {
@@ -136,6 +161,7 @@ void ReceiveOnShadow(const Call& c, int source, const Header& header) {
   Poll([&] {
     auto letter = std::find_if(inbox.begin(), inbox.end(), wanted);
     if (letter == inbox.end()) {
+      if (jaxmpi_checking) ReadNotices(c, source, world_source);
       if (!TakeIn(c, world_source) || !wanted(inbox.back())) return false;
       letter = std::prev(inbox.end());
     }
@@ -146,10 +172,10 @@ void ReceiveOnShadow(const Call& c, int source, const Header& header) {
     return true;
   });
   if (bytes != header.bytes) {
-    c.Fail("expected %lld bytes from rank %d, but its message has %lld. All "
-           "ranks must apply the same transformations, with one batch size",
+    c.Fail("expected %lld bytes from rank %d, but its message has %lld. %s, "
+           "with one batch size",
            static_cast<long long>(header.bytes), source,
-           static_cast<long long>(bytes));
+           static_cast<long long>(bytes), kSameOnAll);
   }
 }
 
@@ -174,6 +200,13 @@ bool Deliver() {
 
 void CloseMailbox() {
   std::lock_guard lock(mutex);
+  for (Letter& letter : inbox) {
+    if (HeaderOf(letter).kind > Header::kReversed) continue;
+    Errand("").Report("a derivative from rank %d was never received. %s",
+                      letter.source, kSameOnAll);
+    if (jaxmpi_checking) EndJob();
+    break;
+  }
   for (Letter& letter : outbox) mpi.Request_free(&letter.request);
 }
 

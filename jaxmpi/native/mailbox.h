@@ -13,12 +13,22 @@
 
 namespace jaxmpi {
 
+enum ShadowTag { kLetterTag, kAlarmTag };
+
 struct Header {
+  enum Kind : int32_t {
+    kForward,
+    kReversed,  // From the receiver to the sender.
+    // Notices from check.cc, that nothing more will come.
+    kInCollective,  // Until we too enter collective number `serial`.
+    kFinished,
+  };
+
   uint64_t key;  // The communicator's.
   int32_t tag;
   int32_t serial;
   int32_t mark;
-  int32_t reversed;  // Whether it goes from the receiver to the sender.
+  Kind kind;
   int64_t bytes;
 };
 
@@ -30,6 +40,9 @@ void Post(const Call& call, int dest, int tag);
 // does not wait for one that is `detached`.
 void PostOnShadow(const Call& call, int dest, const Header& header,
                   bool detached);
+
+// Starts to send a header alone, to a rank of COMM_WORLD.
+void PostNotice(int world_dest, const Header& notice);
 
 // Waits for the first message on the shadow that has this header, and puts it
 // in `call.out`. Others are kept until they are asked for.
@@ -43,7 +56,7 @@ void Settle(const Call& call);
 // Moves the mail on without waiting. Returns whether any was under way.
 bool Deliver();
 
-// Gives up the sends that no rank will receive.
+// Reports derivatives that came and were not wanted, and gives up the sends.
 void CloseMailbox();
 
 }  // namespace jaxmpi

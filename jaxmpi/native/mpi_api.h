@@ -79,6 +79,7 @@ using Deleter = int (*)(uintptr_t comm, int key, void*, void*);
   X(Gatherv, const void*, int, Handle, void*, const int*, const int*, Handle, \
     int, Handle)                                                              \
   X(Get_elements_x, const Status*, Handle, int64_t*)                          \
+  X(Iallreduce, const void*, void*, int, Handle, Handle, Handle, Handle*)     \
   X(Ibarrier, Handle, Handle*)                                                \
   X(Improbe, int, int, Handle, int*, Handle*, Status*)                        \
   X(Irecv, void*, int, Handle, int, int, Handle, Handle*)                     \
@@ -112,7 +113,7 @@ using Deleter = int (*)(uintptr_t comm, int key, void*, void*);
   X(FLOAT) X(DOUBLE) X(C_FLOAT_COMPLEX) X(C_DOUBLE_COMPLEX)
 #define JAXMPI_INTEGERS(X)                                                    \
   X(ANY_SOURCE) X(ANY_TAG) X(PROC_NULL) X(UNDEFINED) X(ERR_TRUNCATE)          \
-  X(world_rank) X(max_tag) X(handle_bytes)                                    \
+  X(world_rank) X(world_size) X(max_tag) X(handle_bytes)                      \
   X(status_bytes) X(status_source_word) X(status_tag_word)
 
 struct Mpi {

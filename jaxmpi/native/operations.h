@@ -7,7 +7,7 @@
 
 #define JAXMPI_OPERATIONS(X)                                                 \
   X(Allgather) X(Alltoall) X(Barrier) X(Bcast) X(Gather) X(Scatter) X(Shift) \
-  X(Allreduce) X(Reduce) X(ReduceScatter) X(Scan)                            \
+  X(Allreduce) X(Reduce) X(ReduceScatter) X(Scan) X(Copy)                    \
   X(Allgatherv) X(Alltoallv) X(Gatherv) X(Scatterv) X(SumScatterv)           \
   X(Recv) X(Send) X(Sendrecv)                                                \
   X(Irecv) X(Isend) X(Span) X(WaitRecv) X(WaitSend)

@@ -32,8 +32,9 @@ Header ShadowHeader(const Call& c, const Envelope& envelope, Channel channel,
     c.Fail("cannot transpose a receive from ANY_SOURCE that never ran");
   }
   CheckIncoming(c, envelope);
-  return {c.comm->key,   envelope.tag,         envelope.serial,
-          envelope.mark, channel == kReversed, message.bytes()};
+  auto kind = channel == kReversed ? Header::kReversed : Header::kForward;
+  return {c.comm->key,   envelope.tag, envelope.serial,
+          envelope.mark, kind,         message.bytes()};
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // Collectives that combine data.
 
+#include <algorithm>
 #include <functional>
 #include <vector>
 
@@ -81,6 +82,8 @@ void ReduceEverywhere(const Call& c, const F& function) {
 }
 
 }  // namespace
+
+void Copy(const Call& c) { std::copy_n(c.in.data, c.in.bytes(), c.out.data); }
 
 void Allreduce(const Call& c) { ReduceEverywhere(c, mpi.Allreduce); }
 

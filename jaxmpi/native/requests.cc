@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <string>
 #include <vector>
 
 #include "buffer.h"
@@ -22,6 +23,7 @@ struct Request {
   bool incoming;
   bool numbered;
   bool complete;
+  std::string label;
 };
 
 namespace {
@@ -41,7 +43,7 @@ Request& Open(const Call& c, const Array& like, bool incoming) {
     ticket.slot = ++posted & INT32_MAX;
   } while (ticket.slot == 0 || requests.count(ticket.slot));
   Request request{std::move(buffer), message, ticket, {}, posted, incoming,
-                  c.fields[0] == kNumbered, false};
+                  c.fields[0] == kNumbered, false, std::string(c.label.text)};
   return requests.emplace(ticket.slot, std::move(request)).first->second;
 }
 
@@ -156,9 +158,8 @@ void ReportRequests() {
                         requests.size() - kMostLines);
       break;
     }
-    Errand(request.incoming ? "irecv" : "isend")
-        .Report("its request (%s) was never waited for",
-                Describe(request.envelope).c_str());
+    Errand(request.label).Report("its request (%s) was never waited for",
+                                 Describe(request.envelope).c_str());
   }
 }
 

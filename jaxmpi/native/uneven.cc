@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "check.h"
 #include "counts.h"
 #include "operations.h"
 
@@ -54,6 +55,7 @@ void Scatterv(const Call& c) {
 }
 
 void Alltoallv(const Call& c) {
+  if (jaxmpi_checking) CompareCounts(c, c.fields, c.fields + c.comm->size);
   Blocks sent(c, c.in, c.fields), received(c, c.out, c.fields + c.comm->size);
   c.Check(mpi.Alltoallv(c.in.data, sent.counts.data(), sent.offsets.data(),
                         sent.row.type, c.out.data, received.counts.data(),

@@ -1,8 +1,8 @@
 """Test cases whose methods run on every rank of an MPI job.
 
-The test process never starts MPI. It keeps one job for each number of ranks,
-and tells it over a socket which method to run next. After a failure, a hang or
-an abort, the next test gets a new job.
+The test process never starts MPI. It keeps one job for each number of ranks
+and environment, and tells it over a socket which method to run next. After a
+failure, a hang or an abort, the next test gets a new job.
 
 `jaxmpi`, `MPI`, `rank` and `size` exist only on the ranks, so use them only
 inside test methods.
@@ -37,6 +37,8 @@ else:
 
 class RankTest(parameterized.TestCase):
   ranks = 2
+  env = {}
+  time_limit = launcher.TIME_LIMIT
 
   def __init__(self, methodName="runTest"):
     super().__init__(methodName)
@@ -46,10 +48,11 @@ class RankTest(parameterized.TestCase):
   def _run_on_ranks(self):
     module = os.path.basename(sys.modules[self.__module__].__file__)
     test = [module.removesuffix(".py"), type(self).__name__]
-    job = _jobs.pop(self.ranks, None) or _Job(self.ranks)
-    if fault := job.run([*test, self._testMethodName]):
+    kind = self.ranks, *self.env.items()
+    job = _jobs.pop(kind, None) or _Job(self.ranks, self.env)
+    if fault := job.run([*test, self._testMethodName], self.time_limit):
       self.fail(f"{fault}\n{job.stop()}")
-    _jobs[self.ranks] = job
+    _jobs[kind] = job
 
   def assertClose(self, got, want, tolerance=1e-10):
     """Checks the structure, the shapes and the values of two pytrees."""
@@ -115,7 +118,7 @@ def calls(f, *args):
 
 
 class _Job:
-  def __init__(self, ranks):
+  def __init__(self, ranks, env):
     self.log = tempfile.TemporaryFile("w+")
     with (
       tempfile.TemporaryDirectory() as folder,
@@ -130,7 +133,7 @@ class _Job:
         "-c",
         f"import sys; sys.path[0] = {os.path.dirname(__file__)!r}; "
         "import harness; harness.serve()",
-        env={"JAXMPI_TEST_SOCKET": address},
+        env=env | {"JAXMPI_TEST_SOCKET": address},
         stdout=self.log,
         stderr=self.log,
       )
@@ -141,15 +144,15 @@ class _Job:
         except TimeoutError:
           raise RuntimeError(f"No job started:\n{self.stop()}") from None
 
-  def run(self, test):
+  def run(self, test, time_limit):
     """Returns the first fault on any rank, or None."""
     for link in self.ranks:
       link.send(test)
     busy = list(self.ranks)
     while busy:
-      ready = connection.wait(busy, launcher.TIME_LIMIT)
+      ready = connection.wait(busy, time_limit)
       if not ready:
-        return f"No result within {launcher.TIME_LIMIT} seconds."
+        return f"No result within {time_limit} seconds."
       try:
         if fault := ready[0].recv():
           return fault

@@ -17,6 +17,7 @@ def start(ranks, *args, env=None, **options):
     "JAX_PLATFORMS": "cpu",
     # Waiting ranks sleep, as there may be more of them than cores.
     "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
     # Open MPI would refuse to run as root, or with more ranks than cores.
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

@@ -1,5 +1,7 @@
 """checkpoint, stop_gradient, vdot, norm, check_grads and custom rules."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,6 +57,17 @@ class CheckpointTest(RankTest):
 
     self.assertLess(saved(jaxmpi.checkpoint), 1.5)
     self.assertGreater(saved(jax.checkpoint), 40)
+
+  @parameterized.parameters("allreduce", "scan")
+  def test_maximum_of_an_operand_that_is_rounded_two_ways(self, name):
+    scales = itertools.cycle(np.array([1.0, 1.0 + 1e-15]))
+
+    def f(x):
+      scale = jax.pure_callback(lambda: next(scales), np.float64(0))
+      return getattr(jaxmpi, name)(scale * x, MPI.MAX)
+
+    got = jax.grad(jax.checkpoint(f))(10.0 - rank)
+    self.assertClose(got, float(size * (rank == 0)))
 
   @parameterized.parameters("PROD", "MAX")
   def test_nonlinear_reductions(self, op):

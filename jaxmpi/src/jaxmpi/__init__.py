@@ -18,6 +18,10 @@ In the docstrings, `P` is the size of the communicator.
 from jaxmpi import _jax  # noqa: F401
 
 # isort: split
+# Next, so that an error in the rest ends the job.
+from jaxmpi import _failures  # noqa: F401
+
+# isort: split
 from jaxmpi._check_grads import check_grads
 from jaxmpi._checkpoint import checkpoint
 from jaxmpi._collectives import (

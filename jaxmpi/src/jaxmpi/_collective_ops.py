@@ -94,7 +94,7 @@ class Reduction(Operation):
     else:
       everywhere = isinstance(self, Allreduce)
       y = y[None] if everywhere else primal(_Constant(self.reducer), x)
-      attained = (x == y).astype(x.dtype)
+      attained = (primal(_partials.Copy(), x) == y).astype(x.dtype)
       partial = attained / primal(_Constant(Reducer.SUM), attained)
     return tangent(replace(self, reducer=Reducer.SUM), partial[0] * dx)
 

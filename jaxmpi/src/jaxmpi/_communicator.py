@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from mpi4py import MPI
 
-from jaxmpi import _hashable, _native
+from jaxmpi import _hashable, _native, _settings
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,7 +78,7 @@ _live_slots: set[int] = set()
 _COMMUNICATOR = MPI.Comm.Create_keyval(delete_fn=_on_free)
 _LINEAGE = MPI.Comm.Create_keyval(copy_fn=_on_dup)
 MPI.COMM_WORLD.Set_attr(_LINEAGE, _Lineage(()))
-_native.load(shadow=MPI.COMM_WORLD.Dup())
+_native.load(MPI.COMM_WORLD.Dup(), _settings.CHECK, _settings.TIMEOUT)
 # MPI_Finalize begins by deleting the attributes of COMM_SELF, the latest first,
 # so this precedes native/finalize.cc. At exit, mpi4py calls MPI_Finalize only
 # once Python has gone.

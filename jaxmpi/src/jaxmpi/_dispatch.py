@@ -93,6 +93,7 @@ def collective(
   size = chain.comm.size
   if split:
     chain.site.check_rows(x, size, "a row for each rank")
+  chain.site = chain.site.carrying(x, split)
   gives, gets = op.rows(chain.comm)
   packed = Packed(x, size if split else None, wire)
   results = [chain(op, buffer[:gives]) for buffer in packed.buffers]

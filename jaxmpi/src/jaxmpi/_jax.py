@@ -21,6 +21,7 @@ from jax._src.dtypes import itemsize_bits
 from jax._src.interpreters.ad import zero_jvp
 from jax._src.interpreters.batching import batch_jaxpr2
 from jax._src.interpreters.partial_eval import partial_eval_jaxpr_custom_rules
+from jax._src.source_info_util import user_frame
 from jax._src.state import discharge
 from jax.interpreters.ad import always_active
 
@@ -34,6 +35,7 @@ __all__ = [
   "register_call_discharge",
   "register_ordered_effect",
   "simple_impl",
+  "user_frame",
   "zero_jvp",
 ]
 

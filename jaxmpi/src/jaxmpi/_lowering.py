@@ -1,45 +1,84 @@
-"""Lowers the primitive to a call of its C++ handler."""
+"""Lowers the primitive to a call of its C++ handler.
+
+XLA calls it directly on a CPU, and through a host callback on other devices.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jaxmpi import _native
+from jaxmpi import _native, _settings, _staging
+from jaxmpi._label import label
 from jaxmpi._primitive import Operation, mpi_effect, mpi_p
 from jaxmpi._site import Site
 
+type Values = Sequence[Any]
+
 
 def _lower(
-  ctx: mlir.LoweringRuleContext, *args: Any, op: Operation, site: Site
-) -> Sequence[Any]:
+  emit: Callable[..., Values],
+  ctx: mlir.LoweringRuleContext,
+  *args: Any,
+  op: Operation,
+  site: Site,
+) -> Values:
   if op.handler is None:
     ctx.set_tokens_out(ctx.tokens_in)
     return args
   # A handler gets the first data operand. Others only give the result's shape.
   kept = [0, 1, *range(1 + op.data_operands, len(args))]
-  avals: list[Any] = [ctx.avals_in[i] for i in kept]
-  in_place = op.in_place and avals[1].shape == ctx.avals_out[1].shape
-  rule = jax.ffi.ffi_lowering(
-    _native.target(op.handler),
-    has_side_effect=True,
-    operand_output_aliases={2: 1} if in_place else {},
-  )
+  avals = [ctx.avals_in[i] for i in kept]
   fields = jax.tree.leaves(dataclasses.astuple(op))
-  spec = [site.comm.slot, site.role, *fields]
-  token, *results = rule(
+  token, *results = emit(
     ctx.replace(avals_in=[avals[0], *avals]),
-    ctx.tokens_in.get(mpi_effect),
-    *(args[i] for i in kept),
-    name=site.name,
-    spec=np.array(spec, np.int64),
+    op,
+    label(op, site, avals[1]),
+    np.array([site.comm.slot, site.role, *fields], np.int64),
+    [ctx.tokens_in.get(mpi_effect), *(args[i] for i in kept)],
   )
   ctx.set_tokens_out(mlir.TokenSet({mpi_effect: token}))
   return [token, *results]
 
 
+def _direct(
+  ctx: Any, op: Any, label: str, spec: np.ndarray, args: Values
+) -> Values:
+  in_place = op.in_place and ctx.avals_in[2].shape == ctx.avals_out[1].shape
+  rule = jax.ffi.ffi_lowering(
+    _native.target(op.handler),
+    has_side_effect=True,
+    operand_output_aliases={2: 1} if in_place else {},
+  )
+  return rule(ctx, *args, label=label, spec=spec)
+
+
+def _staged(
+  ctx: Any, op: Any, label: str, spec: np.ndarray, args: Values
+) -> Values:
+  ctx = ctx.replace(avals_in=ctx.avals_in[2:], avals_out=ctx.avals_out[1:])
+  results, token, _ = mlir.emit_python_callback(
+    ctx,
+    functools.partial(_staging.run, op.handler, label, spec, ctx.avals_out),
+    stablehlo.after_all(args[:2]),
+    args[2:],
+    ctx.avals_in,
+    ctx.avals_out,
+    has_side_effect=True,
+  )
+  return [token, *results]
+
+
 def register() -> None:
-  mlir.register_lowering(mpi_p, _lower, platform="cpu")
+  # A callback has an index in its module, so its lowering cannot be shared.
+  mlir.register_lowering(
+    mpi_p, functools.partial(_lower, _staged), cacheable=False
+  )
+  if not _settings.STAGE:
+    rule = functools.partial(_lower, _direct)
+    mlir.register_lowering(mpi_p, rule, platform="cpu")

@@ -32,6 +32,7 @@ library.jaxmpi_add_communicator.argtypes = [
 ]
 library.jaxmpi_remove_communicator.argtypes = [c_int64]
 library.jaxmpi_set_status.argtypes = [c_int, c_void_p]
+library.jaxmpi_start_watchdog.argtypes = [ctypes.c_double]
 
 
 def target(operation: str) -> str:
@@ -39,7 +40,7 @@ def target(operation: str) -> str:
   return f"jaxmpi_{operation}"
 
 
-def load(shadow: MPI.Intracomm) -> None:
+def load(shadow: MPI.Intracomm, check: bool, timeout: float) -> None:
   """Hands the library its constants, and XLA the library's handlers."""
   status = MPI.Status()
   status.source, status.tag = 1001, 1002
@@ -47,6 +48,7 @@ def load(shadow: MPI.Intracomm) -> None:
   derived = {
     "shadow": shadow,
     "world_rank": MPI.COMM_WORLD.rank,
+    "world_size": MPI.COMM_WORLD.size,
     "max_tag": MAX_TAG,
     "handle_bytes": MPI._sizeof(MPI.Comm),
     "status_bytes": MPI._sizeof(MPI.Status),
@@ -72,3 +74,5 @@ def load(shadow: MPI.Intracomm) -> None:
     )
   library.jaxmpi_each_handler(register)
   library.jaxmpi_await_finalize()
+  ctypes.c_bool.in_dll(library, "jaxmpi_checking").value = check
+  library.jaxmpi_start_watchdog(timeout)

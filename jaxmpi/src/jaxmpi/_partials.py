@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmpi._communicator import Communicator
-from jaxmpi._primitive import Chain, Operation
+from jaxmpi._primitive import Arrays, Chain, Operation
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,22 @@ class Shift(Operation):
 
   def arrives(self, comm: Communicator) -> bool:
     return 0 <= comm.rank - self.by < comm.size
+
+
+class Copy(Operation):
+  """The very bits that a call was given, to compare with its result.
+
+  XLA and `jax.checkpoint` may compute an operand twice, and round it two ways.
+  """
+
+  def rows(self, comm: Communicator) -> tuple[int, int]:
+    return 1, 1
+
+  def jvp(
+    self, primal: Chain, tangent: Chain, operands: Arrays, tangents: Arrays
+  ) -> tuple[Arrays, Array]:
+    y = primal(self, *operands)
+    return [y], jnp.zeros_like(y)
 
 
 def _doubling(comm: Communicator, direction: int) -> Iterator[Shift]:
@@ -81,6 +97,6 @@ def running_extremum_tangent(
 ) -> Array:
   """The mean tangent of the ranks so far that attain the extremum."""
   unchanged = (_shift(primal, 1, y, jnp.nan) == y).astype(x.dtype)
-  attained = (x == y).astype(x.dtype)
+  attained = (primal(Copy(), x) == y).astype(x.dtype)
   ties = _recurrence(primal, primal, unchanged, attained)
   return _recurrence(primal, tangent, unchanged, attained * dx) / ties

@@ -145,6 +145,7 @@ def _jvp(
   primals: Sequence[Any], tangents: Sequence[Any], *, op: Operation, site: Site
 ) -> tuple[list[Any], list[Any]]:
   token, *operands = primals
+  site = site.noting(differentiated=has_derivative(operands[0]))
   primal = Chain(site, token)
   tangent = Chain(site._replace(role=site.role or Role.TANGENT), tangents[0])
   dy: Array | ad.Zero

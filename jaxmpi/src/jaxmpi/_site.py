@@ -2,13 +2,18 @@
 
 import enum
 import operator
-from typing import Any, NamedTuple
+import os
+from typing import Any, NamedTuple, Self
 
 import jax
+from jax.extend import source_info_util
 from mpi4py import MPI
 
-from jaxmpi import _communicator
+from jaxmpi import _communicator, _jax, _settings
 from jaxmpi._communicator import Communicator
+
+_DIAGNOSING = _settings.CHECK or _settings.TIMEOUT > 0
+source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
 
 
 class Role(enum.IntEnum):
@@ -20,13 +25,37 @@ class Role(enum.IntEnum):
   REPLAY = 3
 
 
+class Notes(NamedTuple):
+  """For diagnostics only, as they keep equal calls from sharing a program."""
+
+  source: str  # The user's file and line.
+  operand: str = ""  # The dtypes and shapes that all ranks must share.
+  differentiated: bool = False
+
+
 class Site(NamedTuple):
   name: str  # The function that the user called.
   comm: Communicator
   role: Role = Role.PRIMAL
+  notes: Notes | None = None
 
   def __repr__(self) -> str:
     return f"{self.name}({self.role.name.lower()}, comm={self.comm.slot})"
+
+  def noting(self, **facts: Any) -> Self:
+    return self._replace(notes=self.notes and self.notes._replace(**facts))
+
+  def carrying(self, x: Any, rows: bool) -> Self:
+    """Notes the operand. With `rows`, its leading axis may differ by rank."""
+    if self.notes is None:
+      return self
+    return self.noting(
+      operand=", ".join(
+        f"{a.dtype}[{','.join(map(str, a.shape[rows:]))}]"
+        for a in jax.tree.leaves(x)
+        if a.dtype != jax.dtypes.float0
+      )
+    )
 
   def fault(self, expected: str, found: object, advice: str = "") -> str:
     """The text of an error."""
@@ -61,15 +90,21 @@ def call_site(name: str, comm: MPI.Intracomm | None) -> Site:
   rank = _communicator.WORLD_RANK
   if not _communicator.is_live(_communicator.DEFAULT):
     raise RuntimeError(_fault(name, rank, "MPI to be running", "it finalized"))
+  notes = Notes(_user_line()) if _DIAGNOSING else None
   if comm is None:
-    return Site(name, _communicator.DEFAULT)
+    return Site(name, _communicator.DEFAULT, Role.PRIMAL, notes)
   if isinstance(comm, MPI.Comm) and not comm:
     found = "one that was freed, or COMM_NULL"
     raise ValueError(_fault(name, rank, "a live communicator", found))
   if not isinstance(comm, MPI.Intracomm):
     expected = "an intracommunicator of mpi4py as comm"
     raise TypeError(_fault(name, rank, expected, type(comm).__name__))
-  return Site(name, _communicator.find(comm))
+  return Site(name, _communicator.find(comm), Role.PRIMAL, notes)
+
+
+def _user_line() -> str:
+  frame = _jax.user_frame(source_info_util.current().traceback)
+  return f"{frame.file_name}:{frame.start_line}" if frame else "an unknown line"
 
 
 def _fault(

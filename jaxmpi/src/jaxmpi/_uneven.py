@@ -124,6 +124,7 @@ def _counts(site: Site, what: str, value: Any) -> ops.Counts:
 
 def _uneven(chain: Chain, op: Operation, rows: int, x: PyTree) -> PyTree:
   chain.site.check_rows(x, rows, "as the counts say")
+  chain.site = chain.site.carrying(x, rows=True)
   gives, gets = op.rows(chain.comm)
   packed = Packed(x, rows)
   results = [chain(op, buffer[:gives]) for buffer in packed.buffers]

@@ -1,0 +1,37 @@
+"""The environment variables. They are read once, at import."""
+
+import math
+import os
+
+from mpi4py import MPI
+
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off", "")
+
+
+def _switch(name: str) -> bool:
+  text = os.environ.get(name, "")
+  if (word := text.strip().lower()) not in _ON + _OFF:
+    raise ValueError(
+      f"jaxmpi: expected {name} to be 1 or 0, but found {text!r}."
+    )
+  return word in _ON
+
+
+def _seconds(name: str) -> float:
+  text = os.environ.get(name, "")
+  try:
+    seconds = float(text.strip() or 0)
+  except ValueError:
+    seconds = math.nan
+  if not seconds >= 0:
+    raise ValueError(
+      f"jaxmpi: expected {name} to be a number of seconds, such as 300, or 0 "
+      f"for no limit, but found {text!r}."
+    )
+  return seconds
+
+
+STAGE = _switch("JAXMPI_STAGE")
+# Some launchers pass a variable on to the ranks of the first node only.
+CHECK: bool = MPI.COMM_WORLD.allreduce(_switch("JAXMPI_CHECK"), MPI.MAX)
+TIMEOUT: float = MPI.COMM_WORLD.allreduce(_seconds("JAXMPI_TIMEOUT"), MPI.MAX)
