@@ -29,9 +29,9 @@ TIME_LIMIT = 600  # Seconds for each job.
 
 
 def on_two_ranks(env: dict[str, str], script: str, *args: object) -> str:
+  launcher = BIN / "mpiexec", "-n", 2, "-bind-to", "core", sys.executable
   return subprocess.check_output(
-    [BIN / "mpiexec", "-n", "2", "-bind-to", "core", sys.executable]
-    + [HERE / script, *map(str, args)],
+    [str(word) for word in (*launcher, HERE / script, *args)],
     env=os.environ | env | {"MPIEXEC_TIMEOUT": str(TIME_LIMIT)},
     text=True,
   )
@@ -100,7 +100,7 @@ def plot(table: Table, path: pathlib.Path) -> None:
       axes.loglog(list(rows), times, style, color=colors[who], label=name, ms=3)
     axes.set(title=op, xlabel="bytes")
   panels[0].set_ylabel("microseconds for each call")
-  figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right")
+  figure.legend(handles=panels[0].lines, loc="outside right upper")
   figure.savefig(path, dpi=80)
 
 
