@@ -1,5 +1,6 @@
 """The pinned JAX release: fetch it, verify it, unpack it."""
 
+import compileall
 import dataclasses
 import hashlib
 import pathlib
@@ -111,4 +112,5 @@ def stock(pin: Pin) -> pathlib.Path:
   target = CACHE / f"stock-{pin.version}-{pin.sha256[:8]}"
   if not target.exists():
     unpack(pin, target)
+    compileall.compile_dir(target / "jax", quiet=1)  # As pip would.
   return target

@@ -9,7 +9,7 @@ import os
 import hypothesis
 import jax
 import numpy as np
-import random_programs as programs
+import token_programs as programs
 import toy_ops
 from absl.testing import absltest
 from jax._src import test_util as jtu
