@@ -33,10 +33,13 @@ void TellPartners(const Header& notice) {
 
 bool AllAgree(const Call& c) {
   std::unique_lock lock(mutex);
-  int32_t serial = entered[c.comm->key] = (entered[c.comm->key] + 1u) & INT32_MAX;
+  int32_t& count = entered[c.comm->key];
+  int32_t serial = count = (count + 1u) & INT32_MAX;
   lock.unlock();
   uint64_t hash = 0;
-  for (char letter : c.label.signature()) hash = (hash ^ letter) * 0x100000001b3;
+  for (unsigned char letter : c.label.signature()) {
+    hash = (hash ^ letter) * 0x100000001b3;
+  }
   uint64_t mine[] = {hash, ~hash}, any[2];
   Handle request;
   c.Check(mpi.Iallreduce(mine, any, 2, mpi.UINT64_T, mpi.BOR, c.comm->handle,

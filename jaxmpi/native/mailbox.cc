@@ -29,7 +29,7 @@ constexpr char kSameOnAll[] = "All ranks must apply the same transformations";
 std::mutex mutex;
 auto& outbox = *new std::list<Letter>;
 auto& inbox = *new std::list<Letter>;
-std::atomic<int64_t> in_flight = 0;  // outbox.size(), readable without the lock.
+std::atomic<int64_t> in_flight = 0;  // outbox.size(), without the lock.
 
 // Calls `done`, under the lock, until it returns true.
 template <typename F>
@@ -102,7 +102,8 @@ void ReadNotices(const Call& c, int source, int world_source) {
   inbox.remove_if([&](const Letter& letter) {
     Header notice = HeaderOf(letter);
     bool finished = notice.kind == Header::kFinished;
-    bool here = notice.kind == Header::kInCollective && notice.key == c.comm->key;
+    bool here =
+        notice.kind == Header::kInCollective && notice.key == c.comm->key;
     if (letter.source != world_source || !(finished || here)) return false;
     if (finished || notice.serial > CollectivesEntered(c)) {
       c.Fail("JAXMPI_CHECK found a mismatch: rank %d has %s without sending "

@@ -64,8 +64,8 @@ void Close(const Request& request) {
 
 void Complete(const Call& c, Request& request);
 
-// Numbers a message that has arrived. A receive that was posted before `order`,
-// and could have taken it, must have matched already, so waiting for it is safe.
+// Numbers a message that has arrived. A receive posted before `order` that
+// could have taken it must have matched already, so waiting for it is safe.
 void NumberAfter(const Call& c, uint64_t order, Envelope& matched,
                  const Array& message) {
   if (matched.peer == mpi.PROC_NULL) return;

@@ -10,7 +10,7 @@ namespace jaxmpi {
 namespace {
 
 // An array cut into a block for each rank. If an int cannot count its elements,
-// the unit is a row. Ranks need not agree on that, as the elements are the same.
+// the unit is a row. Ranks need not agree on that: the elements are the same.
 struct Blocks {
   Blocks(const Call& c, const Array& array, const int64_t* rows)
       : row(c, array, array.row, array.count > jaxmpi_max_count),

@@ -18,6 +18,9 @@ def start(ranks, *args, env=None, **options):
     # Waiting ranks sleep, as there may be more of them than cores.
     "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
     "OMPI_MCA_mpi_yield_when_idle": "1",
+    # A rank that is bound to one core has one thread in which to wait.
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
     # Open MPI would refuse to run as root, or with more ranks than cores.
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

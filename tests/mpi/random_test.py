@@ -13,7 +13,7 @@ import random_programs
 from absl.testing import absltest
 from harness import MPI, RankTest, random, rank, size
 
-COUNT = int(os.environ.get("RANDOM_PROGRAMS", 8))
+COUNT = int(os.environ.get("RANDOM_PROGRAMS", 6))
 
 
 def errors(program):

@@ -33,7 +33,7 @@ def _lower(
     return args
   # A handler gets the first data operand. Others only give the result's shape.
   kept = [0, 1, *range(1 + op.data_operands, len(args))]
-  avals = [ctx.avals_in[i] for i in kept]
+  avals: list[Any] = [ctx.avals_in[i] for i in kept]
   fields = jax.tree.leaves(dataclasses.astuple(op))
   token, *results = emit(
     ctx.replace(avals_in=[avals[0], *avals]),

@@ -109,8 +109,8 @@ def wait(request: PyTree, *, token: Token | None = None) -> Any:
   for r in requests:
     r._waited_in = trace
   if token is None:
-    return tree.unflatten(returned)
-  result = tree.unflatten(returned[0])
+    return jax.tree.unflatten(tree, returned)
+  result = jax.tree.unflatten(tree, returned[0])
   return returned[1] if result is None else (result, returned[1])
 
 

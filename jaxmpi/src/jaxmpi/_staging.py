@@ -55,7 +55,7 @@ def run(
   """The host callback. It takes and returns rows, then any envelopes."""
   # MPI checks the address of an empty array too, and NumPy's own have one.
   x, *envelopes = (
-    np.require(a, None, "C" if a.size else "CO") for a in operands
+    np.ascontiguousarray(a if a.size else a.copy()) for a in operands
   )
   y, *matched = (np.empty(aval.shape, aval.dtype) for aval in results)
   first, second, *_ = [a.ctypes for a in envelopes] + [None, None]
