@@ -119,7 +119,9 @@ def _lowering(ctx, x, *tokens, op):
   if op.ordered:
     ctx.set_tokens_out(
         ctx.tokens_in.update_tokens(mlir.TokenSet({ORDERED: token})))
-  return [y, *[token] * len(tokens)]
+  # Stock JAX aborts if a program returns the effect's token as a result too.
+  distinct = lambda: stablehlo.after_all([token, stablehlo.create_token()])
+  return [y, *(distinct() for _ in tokens)]
 
 
 def _jvp(primals, tangents, *, op):
