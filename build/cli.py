@@ -86,7 +86,8 @@ def lint() -> None:
   added = [name for patch in series.read() for name in patch.new_files()]
   with scratch() as folder:
     copies = [shutil.copy(installed / name, folder) for name in added]
-    options = "--config", "pyproject.toml", "--ignore", "E701"
+    options = ["--config=pyproject.toml", "--ignore=E701"]
+    options.append("--config=lint.isort.known-first-party=['jax']")
     _run(python, "-P", "-m", "ruff", "check", *options, *copies)
     _run(python, "-P", "-m", "mypy", *copies)
 
