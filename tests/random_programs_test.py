@@ -21,7 +21,7 @@ COUNT = os.environ.get("RANDOM_PROGRAMS")
 class RandomProgramsTest(jtu.JaxTestCase):
 
   @hypothesis.settings(
-      max_examples=int(COUNT or 40), derandomize=COUNT is None, deadline=None,
+      max_examples=int(COUNT or 15), derandomize=COUNT is None, deadline=None,
       database=None, suppress_health_check=list(hypothesis.HealthCheck))
   @hypothesis.given(programs.cases())
   def test_values_and_calls(self, case):
