@@ -225,6 +225,20 @@ class AlwaysActiveTest(jtu.JaxTestCase):
     f = jax.jit(jax.jacfwd(jax.checkpoint(with_custom_jvp(a))))
     self.assertAllClose(f(X), M)
 
+  def test_eager_rule_may_set_a_mesh(self):
+    mesh = jax.make_mesh((1,), ("x",))
+
+    def fwd(x):
+      with jax.set_mesh(mesh):
+        self.assertEqual(jax.sharding.get_mesh(), mesh)
+      return 2 * x, None
+
+    f = jax.custom_vjp(lambda x: 2 * x)
+    f.defvjp(fwd, lambda _, ct: (3 * ct,))
+    self.assertEqual(jax.grad(f)(1.0), 3.0)
+    with self.assertRaisesRegex(ValueError, "outside of `jax.jit`"):
+      jax.jit(jax.grad(f))(1.0)
+
   def test_custom_vjp_keeps_other_inputs_constant(self):
     def fwd(x, scale):
       self.assertFalse(scale.perturbed)

@@ -90,6 +90,20 @@ class UnevenTest(RankTest):
 
     self.assertEqual(jax.jit(jax.grad(f))(np.ones((0, 2))).shape, (0, 2))
 
+  @parameterized.parameters("allgatherv", "gatherv", "scatterv", "alltoallv")
+  def test_counts_that_do_not_fit_raise_while_tracing(self, name):
+    def call(counts):
+      rest = {"allgatherv": (), "alltoallv": (counts,)}.get(name, (rank,))
+      jax.eval_shape(lambda: getattr(jaxmpi, name)(np.ones(1), counts, *rest))
+
+    for counts, words in (
+      ([1] * (size + 1), "one for each rank"),
+      ([-1] * size, "0 or more"),
+      ([2] * size, "as the counts say"),
+    ):
+      with self.assertRaisesRegex(ValueError, f"{name}.*{words}"):
+        call(counts)
+
   def test_narrow_floats_and_counts_in_an_array(self):
     counts = jnp.array(MPI.COMM_WORLD.allgather(rank))
     f = lambda x: jaxmpi.allgatherv(x, counts).sum()
