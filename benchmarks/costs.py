@@ -119,7 +119,8 @@ def _messages(jaxpr: core.Jaxpr) -> Iterator[int]:
   for eqn in jaxpr.eqns:
     if eqn.primitive.name == "mpi" and eqn.params["op"].handler:
       avals: Any = eqn.invars[1].aval, eqn.outvars[1].aval
-      if type(eqn.params["op"]).__name__ != "Recv":  # Counted by its sender.
+      # A receive is counted by its sender, and a copy is local.
+      if type(eqn.params["op"]).__name__ not in ("Recv", "Copy"):
         yield max(a.size * a.dtype.itemsize for a in avals)
     for inner in core.jaxprs_in_params(eqn.params):
       yield from _messages(inner)
