@@ -36,7 +36,7 @@ PURE = {
     "copy": lambda np, a, b, n: a,
     "product": lambda np, a, b, n: np.sin(a) * b,
     "sum": lambda np, a, b, n: np.cos(a + b),
-    "count": lambda np, a, b, n: a / (1 + n % 3),
+    "count": lambda np, a, b, n: a / np.asarray(1 + n % 3, float),
 }
 RULES = {"call": lambda op: op, "custom_jvp": toy_ops.with_custom_jvp,
          "custom_vjp": toy_ops.with_custom_vjp}
