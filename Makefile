@@ -3,17 +3,20 @@
 MPI = mpich
 TESTS =
 FILES =
+SUITE =
+CASES =
 JAX =
 
 # Values travel unexpanded in the environment, so no shell ever parses them.
-$(foreach name,MPI TESTS FILES JAX JAX_TESTS PYTHON,\
+$(foreach name,MPI TESTS FILES SUITE CASES JAX JAX_TESTS PYTHON,\
   $(eval override $(name) := $$(value $(name)))$(eval export $(name)))
 
 RUN = @sh build/python.sh build/cli.py $@
 
 .NOTPARALLEL:
 .PHONY: help demo test wheel lint import export check-export check-patches \
-  test-upstream bench benchmark-overhead bump bump-continue bump-abort clean
+  test-upstream test-downstream bench benchmark-overhead bump bump-continue \
+  bump-abort clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+ ?:.*## / {printf "%-19s %s\n", $$1, $$2}' Makefile
@@ -44,6 +47,9 @@ check-patches: ## Check that each patch's test passes on the fork only
 
 test-upstream: ## Compare JAX's tests with stock [JAX_TESTS=path] [FILES=api]
 	$(RUN) "$$JAX_TESTS" "$$FILES"
+
+test-downstream: ## Compare a library's tests with stock [SUITE=path] [CASES=n]
+	$(RUN) "$$SUITE" "$$CASES"
 
 bench: ## Time jaxmpi beside mpi4jax, mpi4py and C
 	$(RUN)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 
 import bump
+import downstream_tests
 import environments
 import patch_tests
 import sdist
@@ -109,6 +110,12 @@ def test_upstream(path: str, names: str) -> None:
   upstream_tests.compare(files, None)
 
 
+def test_downstream(path: str, cases: str) -> None:
+  job = downstream_tests.select(path), downstream_tests.read_cases(cases)
+  environments.with_fork()
+  downstream_tests.compare(*job, None)
+
+
 def bump_start(version: str) -> None:
   with locked(LOCK):
     bump.start(version.strip())
@@ -147,6 +154,7 @@ _JOBS: dict[str, Callable[..., None]] = {
   "check-export": locked(LOCK)(tree.check_export),
   "check-patches": check_patches,
   "test-upstream": test_upstream,
+  "test-downstream": test_downstream,
   "bench": bench,
   "benchmark-overhead": benchmark_overhead,
   "bump": bump_start,

@@ -1,4 +1,4 @@
-"""Runs a test file on one JAX, and gives each test's outcome."""
+"""Runs a test file or folder on one JAX, and gives each test's outcome."""
 
 import json
 import os
@@ -19,13 +19,22 @@ _LIMIT_SECONDS = 600
 _PYTEST_RAN = (0, 1, 5)  # All passed; some failed; there were none.
 
 
+def _entries(log: pathlib.Path) -> list[tuple[str, str, int]]:
+  return [json.loads(line) for line in log.read_text().splitlines()]
+
+
 def _read(log: pathlib.Path) -> dict[str, str]:
-  return dict(json.loads(line) for line in log.read_text().splitlines())
+  return {name: outcome for name, outcome, _ in _entries(log)}
+
+
+def traces(log: pathlib.Path) -> dict[str, int]:
+  """How many jaxprs each test built, in the run of a folder."""
+  return {name: count for name, _, count in _entries(log)}
 
 
 def _append(log: pathlib.Path, name: str, outcome: str) -> None:
   with log.open("a") as file:
-    print(json.dumps([name, outcome]), file=file)
+    print(json.dumps([name, outcome, 0]), file=file)
 
 
 def run(
@@ -33,15 +42,17 @@ def run(
   tree: pathlib.Path | None,
   log: pathlib.Path,
   only: list[str] | None = None,
+  cases: int | None = None,
 ) -> dict[str, str]:
   """Maps `Class::test` to passed, skipped, failed or crashed.
 
   Args:
-    file: the test file.
+    file: the test file, or a folder. Then each name begins with its file.
     tree: the folder that holds `jax/`, or None for the installed JAX.
     log: keeps the outcomes. Tests that it already has are not run again.
       pytest's own output goes beside it, with the suffix `.txt`.
     only: the tests to run, or None for all.
+    cases: how many cases of each parametrized test to run, or None for all.
   """
   env = {**os.environ, "PYTHONPATH": str(tree or ""), "PYTEST_ADDOPTS": ""}
   with locked(log), log.with_suffix(".txt").open("a") as report:
@@ -52,6 +63,7 @@ def run(
         "tree": tree and str(tree),
         "log": str(log),
         "only": only,
+        "cases": cases,
         "done": done,
         "limit": _LIMIT_SECONDS,
       }

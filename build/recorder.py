@@ -1,4 +1,4 @@
-"""Runs one test file under pytest, and logs each outcome as it happens.
+"""Runs a test file or folder under pytest, and logs each outcome as it happens.
 
 `outcomes.py` starts this script, and starts it again after a crash. It reads
 its job from standard input, and imports nothing from this folder, whose names
@@ -6,37 +6,62 @@ must not shadow what the tests import.
 """
 
 import ast
+import collections
 import functools
+import hashlib
 import json
 import pathlib
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 import pytest
 
 
 class Recorder:
-  def __init__(self, log: str, only: list[str] | None, done: list[str]) -> None:
-    self._log = pathlib.Path(log)
-    self._only = only
-    self._done = set(done)
+  """Logs `[name, outcome, traces]` as each test starts and ends."""
+
+  def __init__(self, job: dict[str, Any]) -> None:
+    self._job = job
+    self._whole_suite = pathlib.Path(job["file"]).is_dir()
     self._outcome = "passed"
+    self._traces = 0
+    self._module = ""
+    if self._whole_suite:
+      self._count_traces()
+
+  def _count_traces(self) -> None:
+    # JAX's public events miss inner jits, and the bodies of control flow.
+    module = sys.modules["jax._src.interpreters.partial_eval"]
+    begin = module.DynamicJaxprTrace.__init__
+
+    def counted(*args: object, **kwargs: object) -> None:
+      self._traces += 1
+      begin(*args, **kwargs)
+
+    module.DynamicJaxprTrace.__init__ = counted
+
+  def _name(self, nodeid: str) -> str:
+    return nodeid if self._whole_suite else nodeid.partition("::")[2]
 
   def _record(self, nodeid: str, outcome: str) -> None:
-    with self._log.open("a") as log:
-      print(json.dumps([nodeid.partition("::")[2], outcome]), file=log)
+    with open(self._job["log"], "a") as log:
+      print(json.dumps([self._name(nodeid), outcome, self._traces]), file=log)
 
   def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-    items[:] = [
-      item
-      for item in items
-      if (name := item.nodeid.partition("::")[2]) not in self._done
-      and (self._only is None or name in self._only)
-    ]
+    wanted = {self._name(item.nodeid) for item in items}
+    if self._job["only"] is not None:
+      wanted &= set(self._job["only"])
+    if self._job["cases"]:
+      wanted = _sample(wanted, self._job["cases"])
+    wanted -= set(self._job["done"])
+    items[:] = [item for item in items if self._name(item.nodeid) in wanted]
 
   def pytest_runtest_logstart(self, nodeid: str) -> None:
-    self._outcome = "passed"
+    module = nodeid.partition("::")[0]
+    if self._module not in ("", module):
+      jax.clear_caches()  # A whole suite's programs exhaust the memory maps.
+    self._module, self._outcome, self._traces = module, "passed", 0
     self._record(nodeid, "started")
 
   def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -46,6 +71,14 @@ class Recorder:
 
   def pytest_runtest_logfinish(self, nodeid: str) -> None:
     self._record(nodeid, self._outcome)
+
+
+def _sample(names: set[str], cases: int) -> set[str]:
+  """At most `cases` of each parametrized test, the same in every run."""
+  by_function = collections.defaultdict(list)
+  for name in sorted(names, key=lambda n: hashlib.sha256(n.encode()).digest()):
+    by_function[name.partition("[")[0]].append(name)
+  return {name for group in by_function.values() for name in group[:cases]}
 
 
 def _missing(what: str, *args: object, **kwargs: object) -> NoReturn:
@@ -74,14 +107,15 @@ def main() -> int:
   # Importing JAX first also stops a checkout's own jax/ from shadowing it.
   if job["tree"] and not pathlib.Path(jax.__file__).is_relative_to(job["tree"]):
     sys.exit(f"Expected the JAX in {job['tree']}, and found {jax.__file__}")
-  _stand_in_for_missing_names(job["file"])
+  if pathlib.Path(job["file"]).is_file():
+    _stand_in_for_missing_names(job["file"])
   return pytest.main(
     [
       *(job["file"], "-q", "--tb=short", "-p", "no:cacheprovider"),
       *("-o", f"faulthandler_timeout={job['limit']}"),
       *("-o", "faulthandler_exit_on_timeout=true"),
     ],
-    plugins=[Recorder(job["log"], job["only"], job["done"])],
+    plugins=[Recorder(job)],
   )
 
 

@@ -120,33 +120,45 @@ def _on_fork(file: pathlib.Path, tree: pathlib.Path | None) -> dict[str, str]:
   return found
 
 
-def compare(files: Sequence[pathlib.Path], tree: pathlib.Path | None) -> None:
-  """Lists each difference, and fails if the fork loses a test unexpectedly."""
+def differences(
+  path: pathlib.Path, stock: dict[str, str], fork: dict[str, str]
+) -> list[str]:
+  """Prints each difference, and returns those that are not expected."""
   expected = _expected()
+  for side, found in (("stock", stock), ("fork", fork)):
+    counts = sorted(collections.Counter(found.values()).items())
+    print(f"  {side}:", ", ".join(f"{n} {what}" for what, n in counts))
+  if outcomes.WHOLE_FILE in stock | fork:
+    return [f"{path.name} did not load, so nothing was compared"]
   problems = []
-  for file in files:
-    say(f"Running {file.name} on stock JAX and on the fork")
-    stock, fork = on_stock(file), _on_fork(file, tree)
-    for side, found in (("stock", stock), ("fork", fork)):
-      counts = sorted(collections.Counter(found.values()).items())
-      print(f"  {side}:", ", ".join(f"{n} {what}" for what, n in counts))
-    if outcomes.WHOLE_FILE in stock | fork:
-      problems.append(f"{file.name} did not load, so nothing was compared")
+  for name in sorted(stock | fork):
+    before, after = stock.get(name, "absent"), fork.get(name, "absent")
+    if before == after:
       continue
-    for name in sorted(stock | fork):
-      before, after = stock.get(name, "absent"), fork.get(name, "absent")
-      if before == after:
-        continue
-      test = f"{file.name}::{name}"
-      reasons = [r for p, r in expected.items() if fnmatch.fnmatch(test, p)]
-      note = f" (expected: {reasons[0]})" if reasons else ""
-      print(f"  {before} -> {after}: {test}{note}")
-      if before == "passed" and not reasons:
-        problems.append(f"{test} passes on stock JAX only")
+    test = name if path.is_dir() else f"{path.name}::{name}"
+    reasons = [r for p, r in expected.items() if fnmatch.fnmatch(test, p)]
+    note = f" (expected: {reasons[0]})" if reasons else ""
+    print(f"  {before} -> {after}: {test}{note}")
+    if before == "passed" and not reasons:
+      problems.append(f"{test} passes on stock JAX only")
+  return problems
+
+
+def conclude(problems: Sequence[str], logs: pathlib.Path) -> None:
   if problems:
     raise BuildError(
       "\n  ".join(["The fork is not shown to be safe.", *problems])
-      + f"\npytest's output is in {show(_LOGS)}/. If a test asserts the very "
+      + f"\npytest's output is in {show(logs)}/. If a test asserts the very "
       f"fault that a patch fixes, list it in {show(EXPECTED)}."
     )
   say("The fork loses no test that is not listed as expected")
+
+
+def compare(files: Sequence[pathlib.Path], tree: pathlib.Path | None) -> None:
+  """Lists each difference, and fails if the fork loses a test unexpectedly."""
+  _expected()  # A mistake in the list should not cost a run.
+  problems = []
+  for file in files:
+    say(f"Running {file.name} on stock JAX and on the fork")
+    problems += differences(file, on_stock(file), _on_fork(file, tree))
+  conclude(problems, _LOGS)

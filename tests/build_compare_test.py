@@ -77,6 +77,29 @@ class CompareTest(ProjectTestCase):
     )
     self.assertIn("stock: 1 failed, 1 passed", self.compare(fails=False))
 
+  def test_suite_that_loses_a_test_or_traces_more(self):
+    self.commit(5)
+    (self.tests / "traces_test.py").write_text(
+      "import pytest\n"
+      "from jax import core\n"
+      "from jax._src.interpreters.partial_eval import DynamicJaxprTrace\n"
+      "def test_more(): core.v5 < 0 and DynamicJaxprTrace()\n"
+      "@pytest.mark.parametrize('n', range(9))\n"
+      "def test_as_many(n): DynamicJaxprTrace()\n"
+    )
+    suite = "downstream_tests.select('.')"
+    said = self.call(f"downstream_tests.compare({suite}, 2, project.TREE)", True)
+    self.assertIn("core_test.py::test_lost passes on stock JAX only", said)
+    self.assertIn("test_more traces 1 times, and 0 on stock JAX", said)
+    self.assertIn("traces: 2 on stock JAX, 3 on the fork", said)
+    self.assertNotIn("test_as_many", said)
+
+  def test_bad_suite_or_cases(self):
+    said = self.job("test-downstream", "no where", "", fails=True)
+    self.assertIn("SUITE=no where is not a folder", said)
+    said = self.job("test-downstream", "tests", "few", fails=True)
+    self.assertIn("CASES=few must be a whole number", said)
+
   def test_missing_tests(self):
     said = self.job("test-upstream", "no where", "", fails=True)
     self.assertIn("JAX_TESTS=no where does not exist", said)

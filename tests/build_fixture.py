@@ -80,7 +80,11 @@ class ProjectTestCase(absltest.TestCase):
   def release(self, version, core=CORE):
     """Publishes and caches an sdist, and returns its checksum."""
     files = {
-      "jax/__init__.py": "import jax._src.util\n",
+      "jax/__init__.py": (
+        "import jax._src.util, jax._src.interpreters.partial_eval\n"
+        "def clear_caches(): pass\n"
+      ),
+      "jax/_src/interpreters/partial_eval.py": "class DynamicJaxprTrace: pass",
       "jax/core.py": core,
       "jax/_src/util.py": "",
       "jax/version.py": _VERSION.format(version),
@@ -117,7 +121,8 @@ class ProjectTestCase(absltest.TestCase):
     """Runs a step without the set-up that its make target would do first."""
     code = (
       "import sys; sys.path.insert(0, 'build')\n"
-      "import backend, bump, patch_tests, project, upstream_tests, wheels\n"
+      "import backend, bump, downstream_tests, patch_tests, project\n"
+      "import upstream_tests, wheels\n"
       f"with project.reporting(): {statement}"
     )
     return self.run_command(sys.executable, "-c", code, fails=fails)

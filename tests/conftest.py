@@ -1,5 +1,8 @@
 import pytest
 
+# Those need packages that CI lacks. See `make test-downstream`.
+collect_ignore = ["downstream"]
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):

@@ -1,0 +1,66 @@
+"""Runs a library's test suite on stock JAX and on the fork, and compares."""
+
+import os
+import pathlib
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import outcomes
+import sdist
+import upstream_tests
+from project import CACHE, ROOT, BuildError, locked, say, show
+
+_LOGS = CACHE / "test-downstream"
+# Both sides must draw the same random numbers, and iterate over sets alike.
+_SEEDS = {"EQX_GETKEY_SEED": "0", "PYTHONHASHSEED": "0"}
+
+
+def select(path: str) -> pathlib.Path:
+  """Finds the folder of tests in a checkout, or takes the folder itself."""
+  if not path:
+    return ROOT / "tests" / "downstream"
+  folder = pathlib.Path(path).expanduser().resolve()
+  if not folder.is_dir():
+    raise BuildError(
+      f"SUITE={path} is not a folder. Name a library's checkout, or its tests."
+    )
+  inner = (folder / name for name in ("tests", "test"))
+  return next(filter(pathlib.Path.is_dir, inner), folder)
+
+
+def read_cases(text: str) -> int | None:
+  if not text.strip():
+    return None
+  if not text.strip().isdecimal() or int(text) == 0:
+    raise BuildError(f"CASES={text} must be a whole number above 0, or unset.")
+  return int(text)
+
+
+def compare(
+  suite: pathlib.Path, cases: int | None, tree: pathlib.Path | None
+) -> None:
+  """Fails if the fork loses a test, or traces more often in one."""
+  os.environ |= _SEEDS
+  trees = sdist.stock(sdist.read_pin()), tree
+  logs = _LOGS / "stock.jsonl", _LOGS / "fork.jsonl"
+
+  def run(side: int) -> dict[str, str]:
+    return outcomes.run(suite, trees[side], logs[side], cases=cases)
+
+  say(f"Running {show(suite)} on stock JAX and on the fork")
+  with locked(_LOGS.with_suffix(".lock")), ThreadPoolExecutor() as pool:
+    shutil.rmtree(_LOGS, ignore_errors=True)
+    stock, fork = pool.map(run, (0, 1))
+    before, after = map(outcomes.traces, logs)
+  problems = upstream_tests.differences(suite, stock, fork)
+  both = [name for name in stock if stock[name] == fork.get(name) == "passed"]
+  if not both:
+    problems.append("No test passed on both sides, so nothing was compared")
+  totals = [sum(side[name] for name in both) for side in (before, after)]
+  print(f"  traces: {totals[0]} on stock JAX, {totals[1]} on the fork")
+  problems += [
+    f"{name} traces {after[name]} times, and {before[name]} on stock JAX"
+    for name in both
+    if after[name] > before[name]
+  ]
+  upstream_tests.conclude(problems, _LOGS)
