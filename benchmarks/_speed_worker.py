@@ -70,8 +70,13 @@ def mpi4py_loop(op: str, x: np.ndarray, calls: int) -> Run:
   return run
 
 
-def in_jit(step: Callable[[Any], Any], x: jax.Array, calls: int) -> Run:
-  loop = jax.jit(lambda x: jax.lax.fori_loop(0, calls, lambda _, x: step(x), x))
+def in_jit(
+  step: Callable[[Any], Any], x: Any, calls: int, unroll: int = 1
+) -> Run:
+  @jax.jit
+  def loop(x: Any) -> Any:
+    return jax.lax.fori_loop(0, calls, lambda _, x: step(x), x, unroll=unroll)
+
   return lambda: loop(x)
 
 
@@ -98,6 +103,10 @@ def main(name: str, op: str, c_library: str, turns: str) -> None:
       f"{name} call": functools.partial(in_python, jax.jit(step), on_device),
       f"{name} eager": functools.partial(in_python, step, on_device),
     }
+    if name == "jaxmpi":  # Two buffers take turns, so XLA copies neither.
+      makers["jaxmpi unrolled"] = functools.partial(
+        in_jit, step, on_device, unroll=2
+      )
     want = expected(op, x, 3)
     for contender, make in makers.items():
       np.testing.assert_allclose(make(3)(), want, 1e-5, err_msg=contender)

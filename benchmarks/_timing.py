@@ -28,7 +28,7 @@ def per_call(
   """Seconds for each call in each turn. `maker(n)()` makes `n` calls."""
   runs = {}
   for name, make in makers.items():
-    calls = 4
+    calls = 16  # Enough to hide the cost of starting a loop.
     while True:
       run = make(calls)
       seconds(run)  # Compiles.

@@ -39,20 +39,23 @@ def pytree() -> None:
   show("\nallreduce of 100 leaves of 4 floats, in microseconds")
   leaves = [jnp.zeros(4, jnp.float32) for _ in range(100)]
   by_leaf = functools.partial(jax.tree.map, jaxmpi.allreduce)
+  negate = jax.jit(functools.partial(jax.tree.map, jnp.negative))
   ways: dict[str, Callable[..., Run]] = {
     "loop": in_jit,
     "call": lambda step, *args: in_python(jax.jit(step), *args),
     "eager": in_python,
   }
   for name, way in ways.items():
-    tree, each, one = medians({
+    tree, each, one, pure = medians({
       "tree": functools.partial(way, jaxmpi.allreduce, leaves),
       "each": functools.partial(way, by_leaf, leaves),
       "one": functools.partial(way, jaxmpi.allreduce, jnp.stack(leaves)),
+      "pure": functools.partial(way, negate, leaves),
     })
     show(
       f"  {name:6} as a pytree {tree:.1f}, by leaf {each:.1f} "
-      f"(ratio {tree / each:.3f}), as one array {one:.1f}"
+      f"(ratio {tree / each:.3f}), as one array {one:.1f}; "
+      f"negating the pytree, with no MPI, {pure:.1f}"
     )
 
 

@@ -69,6 +69,7 @@ def markdown(table: Table) -> str:
   text.append("\nRatios: the geometric mean of the rows, and their range.\n")
   pairs = [(f"jaxmpi {way}", f"mpi4jax {way}") for way in WAYS]
   pairs += [("jaxmpi loop", "C"), ("jaxmpi loop", "mpi4py")]
+  pairs += [("jaxmpi unrolled", "C"), ("C", "mpi4jax loop")]
   for small_only in False, True:
     for ours, theirs in pairs:
       ratios = [
@@ -95,6 +96,8 @@ def plot(table: Table, path: pathlib.Path) -> None:
     rows = {size: cells for (name, size), cells in table.items() if name == op}
     for name in rows[max(rows)]:
       who, _, way = name.partition(" ")
+      if way == "unrolled":
+        continue
       times = [cells[name] for cells in rows.values()]
       style = styles.get(way, "-")
       axes.loglog(list(rows), times, style, color=colors[who], label=name, ms=3)

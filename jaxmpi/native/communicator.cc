@@ -17,13 +17,13 @@ Communicator* FindCommunicator(int64_t slot) {
   return static_cast<size_t>(slot) < slots.size() ? slots[slot].get() : nullptr;
 }
 
-JAXMPI_EXPORT int64_t jaxmpi_add_communicator(uintptr_t handle, int rank,
-                                              int size, uint64_t key,
-                                              const int* world_ranks) {
+JAXMPI_EXPORT void jaxmpi_add_communicator(int64_t slot, uintptr_t handle,
+                                           int rank, int size, uint64_t key,
+                                           const int* world_ranks) {
   std::lock_guard lock(mutex);
-  slots.emplace_back(new Communicator{
+  if (static_cast<size_t>(slot) >= slots.size()) slots.resize(slot + 1);
+  slots[slot].reset(new Communicator{
       {handle}, rank, size, key, {world_ranks, world_ranks + size}});
-  return slots.size() - 1;
 }
 
 JAXMPI_EXPORT void jaxmpi_remove_communicator(int64_t slot) {

@@ -1,7 +1,8 @@
 // The communicators in use, by slot.
 //
 // A compiled program holds a slot and never a handle, which can be a pointer
-// into another process, or be reused by MPI. A slot is never reused.
+// into another process, or be reused by MPI. A slot is reused only if nothing
+// can refer to it: see _communicator.py.
 
 #ifndef JAXMPI_COMMUNICATOR_H_
 #define JAXMPI_COMMUNICATOR_H_

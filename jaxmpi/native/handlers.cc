@@ -1,5 +1,7 @@
 // XLA's way in: one FFI handler for each operation, all of one signature.
 
+#include <sys/mman.h>
+
 #include <string_view>
 
 #include "operations.h"
@@ -39,6 +41,20 @@ Array ToArray(const ffi::AnyBuffer& buffer, char* unused) {
           Datatype(buffer.element_type()), row};
 }
 
+// XLA maps a large result afresh, and MPI would fault it in 4 KiB at a time.
+// NumPy gives the same advice for its own arrays.
+void AdviseHugePages([[maybe_unused]] const Array& array) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  auto start = reinterpret_cast<uintptr_t>(array.data);
+  uintptr_t first = (start + kHugePage - 1) & -kHugePage;
+  uintptr_t end = (start + array.bytes()) & -kHugePage;
+  if (first < end) {
+    madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+  }
+#endif
+}
+
 struct Adapter {
   Operation operation;
 
@@ -65,6 +81,7 @@ struct Adapter {
       call.matched = static_cast<Envelope*>(
           (*matched.get<ffi::AnyBuffer>(0))->untyped_data());
     }
+    if (call.out.data != call.in.data) AdviseHugePages(call.out);
     Run(operation, call);
     return ffi::Error::Success();
   }

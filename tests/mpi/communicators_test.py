@@ -58,6 +58,33 @@ class CommunicatorsTest(RankTest):
       comm.Free()
       self.assertEqual(got, want)
 
+  def test_new_communicator_reuses_the_eager_calls_of_a_freed_one(self):
+    def use(key):
+      comm = MPI.COMM_WORLD.Split(0, key)
+      got = jaxmpi.allgather(rank, comm=comm)
+      comm.Free()
+      return got.tolist()
+
+    self.assertEqual(use(rank), [0, 1, 2])
+    use([0, 2, 1][rank])
+    with jax.no_tracing():
+      self.assertEqual(use([0, 2, 1][rank]), [0, 2, 1])
+      self.assertEqual(use(rank), [0, 1, 2])
+
+  def test_eager_message_after_all_arrays_were_deleted(self):
+    jaxmpi.sendrecv(rank, 0, *ring())
+    for array in jax.live_arrays():
+      if array.shape == (5,) and array.dtype == np.int32:
+        array.delete()
+    self.assertEqual(jaxmpi.sendrecv(rank, 0, *ring()), ring()[0])
+
+  def test_loop_in_place_copies_nothing(self):
+    for step in jaxmpi.allreduce, functools.partial(jaxmpi.bcast, root=0):
+      loop = lambda x: jax.lax.fori_loop(0, 5, lambda _, x: step(x), x)
+      x = jnp.ones((2, 4096))
+      compiled = jax.jit(loop, donate_argnums=0).lower(x).compile()
+      self.assertLess(compiled.memory_analysis().temp_size_in_bytes, x.nbytes)
+
   def test_default_is_private(self):
     lurker = MPI.COMM_WORLD.Irecv(np.zeros(1))
     self.assertEqual(jaxmpi.sendrecv(rank, 0, *ring()), ring()[0])

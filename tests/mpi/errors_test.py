@@ -154,6 +154,7 @@ class AbortTest(parameterized.TestCase):
       f = jax.jit(lambda: jaxmpi.barrier(comm=comm))
       f()
       comm.Free()
+      jaxmpi.barrier(comm=MPI.COMM_WORLD.Dup())  # It must not take its place.
       f()
       """,
       "jaxmpi.barrier on rank .: its communicator was freed",

@@ -71,7 +71,7 @@ class LoadTest(RankTest):
       jax.eval_shape(lambda x: jaxmpi.allgatherv(x, [2**30] * size), x)
 
   def test_communicators_made_used_and_freed_in_turn(self):
-    for i in range(10_000 if FULL else 30):
+    for i in range(10_000 if FULL else 3000):  # MPICH holds 2,048 at most.
       comm = MPI.COMM_WORLD.Split(rank) if i % 3 else MPI.COMM_WORLD.Dup()
       got = jaxmpi.allreduce(i, comm=comm)
       comm.Free()

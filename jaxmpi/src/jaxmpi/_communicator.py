@@ -1,17 +1,19 @@
 """mpi4py's communicators, as the compiled programs know them."""
 
 import atexit
+import collections
 import ctypes
 import dataclasses
 import hashlib
 import itertools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 from mpi4py import MPI
 
-from jaxmpi import _hashable, _native, _settings
+from jaxmpi import _hashable, _jax, _native, _settings
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,10 +25,17 @@ class Communicator:
   size: int
 
 
-def find(comm: MPI.Intracomm) -> Communicator:
+def find(comm: MPI.Intracomm, outlives_call: bool) -> Communicator:
   """Returns the one `Communicator` of `comm`. This does not communicate."""
   known: Any = comm.Get_attr(_COMMUNICATOR)
-  return known or _register(comm)
+  communicator: Communicator = known or _register(comm)
+  if communicator in _sole_user and (
+    outlives_call
+    or not _jax.is_eager()
+    or _sole_user.get(communicator) != threading.get_ident()
+  ):
+    _sole_user.pop(communicator, None)
+  return communicator
 
 
 def _register(comm: MPI.Intracomm) -> Communicator:
@@ -37,12 +46,17 @@ def _register(comm: MPI.Intracomm) -> Communicator:
   lineage: Any = comm.Get_attr(_LINEAGE)
   identity = repr((ranks, lineage and lineage.path)).encode()
   key = int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
-  slot = _native.library.jaxmpi_add_communicator(
-    comm.handle, comm.rank, comm.size, key, (ctypes.c_int * comm.size)(*ranks)
+  try:
+    communicator = _spare[comm.rank, comm.size].pop()
+  except IndexError:
+    communicator = Communicator(next(_slots), comm.rank, comm.size)
+  world_ranks = (ctypes.c_int * comm.size)(*ranks)
+  _native.library.jaxmpi_add_communicator(
+    communicator.slot, comm.handle, comm.rank, comm.size, key, world_ranks
   )
-  communicator = Communicator(slot, comm.rank, comm.size)
   comm.Set_attr(_COMMUNICATOR, communicator)
-  _live_slots.add(slot)
+  _live_slots.add(communicator.slot)
+  _sole_user[communicator] = threading.get_ident()
   return communicator
 
 
@@ -50,6 +64,8 @@ def _on_free(comm: MPI.Comm, keyval: int, communicator: Communicator) -> None:
   jax.effects_barrier()
   _live_slots.discard(communicator.slot)
   _native.library.jaxmpi_remove_communicator(communicator.slot)
+  if _sole_user.pop(communicator, None) == threading.get_ident():
+    _spare[communicator.rank, communicator.size].append(communicator)
 
 
 def _on_finalize(comm: MPI.Comm, keyval: int, value: None) -> None:
@@ -74,7 +90,14 @@ def _on_dup(comm: MPI.Comm, keyval: int, parent: _Lineage) -> _Lineage:
   return _Lineage((*parent.path, next(parent.children)))
 
 
+_slots = itertools.count()
 _live_slots: set[int] = set()
+# If one thread alone has used a communicator, for blocking eager calls only,
+# nothing can refer to it once that thread has freed it. The next one of the
+# same rank and size takes over its slot, and so its compiled calls.
+_sole_user: dict[Communicator, int] = {}
+_spare: dict[tuple[int, int], list[Communicator]]
+_spare = collections.defaultdict(list)
 _COMMUNICATOR = MPI.Comm.Create_keyval(delete_fn=_on_free)
 _LINEAGE = MPI.Comm.Create_keyval(copy_fn=_on_dup)
 MPI.COMM_WORLD.Set_attr(_LINEAGE, _Lineage(()))
@@ -87,7 +110,7 @@ atexit.register(jax.effects_barrier)
 
 _hashable.hash_by_identity(MPI.Comm)
 _hashable.hash_by_identity(MPI.Op)
-DEFAULT = find(MPI.COMM_WORLD.Dup())
+DEFAULT = find(MPI.COMM_WORLD.Dup(), outlives_call=True)
 WORLD_RANK = MPI.COMM_WORLD.rank
 
 

@@ -96,5 +96,8 @@ def collective(
   chain.site = chain.site.carrying(x, split)
   gives, gets = op.rows(chain.comm)
   packed = Packed(x, size if split else None, wire)
-  results = [chain(op, buffer[:gives]) for buffer in packed.buffers]
+  results = []
+  for buffer, shape in zip(packed.buffers, packed.row_shapes, strict=True):
+    chain.site = chain.site._replace(row_shape=shape)
+    results.append(chain(op, buffer[:gives]))
   return packed.unpack(results, size if stack else None) if gets else x

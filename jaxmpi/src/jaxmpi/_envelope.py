@@ -4,6 +4,7 @@ An envelope is an int32 array laid out as Envelope in native/call.h. It is an
 operand, so that calls that differ in it alone share a compiled program.
 """
 
+import functools
 import itertools
 import weakref
 from typing import Any
@@ -15,7 +16,7 @@ from jax.core import ShapedArray
 from jax.typing import ArrayLike
 from mpi4py import MPI
 
-from jaxmpi import _native
+from jaxmpi import _jax, _native
 from jaxmpi._site import Site
 
 AVAL = ShapedArray((5,), np.dtype(np.int32))
@@ -45,12 +46,23 @@ def incoming(site: Site, source: Any, tag: Any, status: Any) -> ArrayLike:
 
 def _envelope(peer: Any, tag: Any, status: int) -> ArrayLike:
   fields = [peer, tag, _UNNUMBERED, 0, status]
-  static = isinstance(peer, int) and isinstance(tag, int)
-  return np.array(fields, np.int32) if static else jnp.array(fields, np.int32)
+  if not (isinstance(peer, int) and isinstance(tag, int)):
+    return jnp.array(fields, np.int32)
+  if _jax.is_eager() and not (kept := _on_device(*fields)).is_deleted():
+    return kept
+  return np.array(fields, np.int32)
+
+
+@functools.lru_cache(1024)
+def _on_device(*fields: int) -> jax.Array:
+  """Saves an eager call the transfer, which takes as long as the rest."""
+  return jax.device_put(np.array(fields, np.int32))
 
 
 def _field(site: Site, what: str, value: Any, last: int, *names: str) -> Any:
   """Checks a peer or tag. The handler checks the range of a traced one."""
+  if type(value) is int and 0 <= value <= last:
+    return value
   if isinstance(value, jax.core.Tracer):
     if value.shape or not jnp.issubdtype(value.dtype, jnp.integer):
       found = jax.typeof(value).str_short()

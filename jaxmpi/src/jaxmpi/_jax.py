@@ -15,11 +15,12 @@ if not hasattr(ad, "always_active"):
   )
 
 from jax._src import effects
-from jax._src.core import Primitive, Trace, positional_effects
+from jax._src.core import Primitive, Trace, positional_effects, trace_ctx
 from jax._src.dispatch import simple_impl
 from jax._src.dtypes import itemsize_bits
 from jax._src.interpreters.ad import zero_jvp
 from jax._src.interpreters.batching import batch_jaxpr2
+from jax._src.interpreters.mlir import reshape as lower_reshape
 from jax._src.interpreters.partial_eval import partial_eval_jaxpr_custom_rules
 from jax._src.source_info_util import user_frame
 from jax._src.state import discharge
@@ -29,7 +30,9 @@ __all__ = [
   "Trace",
   "always_active",
   "batch_jaxpr2",
+  "is_eager",
   "itemsize_bits",
+  "lower_reshape",
   "partial_eval_jaxpr_custom_rules",
   "positional_effects",
   "register_call_discharge",
@@ -38,6 +41,11 @@ __all__ = [
   "user_frame",
   "zero_jvp",
 ]
+
+
+def is_eager() -> bool:
+  """Whether a call runs now, outside every transformation."""
+  return trace_ctx.is_top_level()
 
 
 def register_call_discharge(primitive: Primitive) -> None:

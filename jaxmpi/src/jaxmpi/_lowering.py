@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jaxmpi import _native, _settings, _staging
+from jaxmpi import _jax, _native, _settings, _staging
 from jaxmpi._label import label
 from jaxmpi._primitive import Operation, mpi_effect, mpi_p
 from jaxmpi._site import Site
@@ -38,6 +38,7 @@ def _lower(
   token, *results = emit(
     ctx.replace(avals_in=[avals[0], *avals]),
     op,
+    site,
     label(op, site, avals[1]),
     np.array([site.comm.slot, site.role, *fields], np.int64),
     [ctx.tokens_in.get(mpi_effect), *(args[i] for i in kept)],
@@ -47,19 +48,30 @@ def _lower(
 
 
 def _direct(
-  ctx: Any, op: Any, label: str, spec: np.ndarray, args: Values
+  ctx: Any, op: Any, site: Site, label: str, spec: np.ndarray, args: Values
 ) -> Values:
-  in_place = op.in_place and ctx.avals_in[2].shape == ctx.avals_out[1].shape
-  rule = jax.ffi.ffi_lowering(
-    _native.target(op.handler),
-    has_side_effect=True,
-    operand_output_aliases={2: 1} if in_place else {},
+  rule = functools.partial(
+    jax.ffi.ffi_lowering, _native.target(op.handler), has_side_effect=True
   )
-  return rule(ctx, *args, label=label, spec=spec)
+  *tokens, rows = ctx.avals_in[:3]
+  if not op.in_place or rows.shape != ctx.avals_out[1].shape:
+    return rule()(ctx, *args, label=label, spec=spec)
+  # Given a reshaped operand to work on in place, XLA copies it in and out. So
+  # it gets the user's shape again, and the reshapes cancel.
+  row_shape = rows.shape[-1:] if site.row_shape is None else site.row_shape
+  aval = rows.update(shape=(*rows.shape[1:-1], *row_shape))
+  token, y = rule(operand_output_aliases={2: 1})(
+    ctx.replace(avals_in=[*tokens, aval], avals_out=[tokens[0], aval]),
+    *args[:2],
+    _jax.lower_reshape(ctx, args[2], aval),
+    label=label,
+    spec=spec,
+  )
+  return [token, _jax.lower_reshape(ctx, y, rows)]
 
 
 def _staged(
-  ctx: Any, op: Any, label: str, spec: np.ndarray, args: Values
+  ctx: Any, op: Any, site: Site, label: str, spec: np.ndarray, args: Values
 ) -> Values:
   ctx = ctx.replace(avals_in=ctx.avals_in[2:], avals_out=ctx.avals_out[1:])
   results, token, _ = mlir.emit_python_callback(

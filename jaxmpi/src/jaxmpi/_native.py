@@ -22,8 +22,8 @@ MAX_TAG: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
 
 library = ctypes.CDLL(str(resources.files("jaxmpi") / "libjaxmpi.so"))
 library.jaxmpi_load.restype = c_char_p
-library.jaxmpi_add_communicator.restype = c_int64
 library.jaxmpi_add_communicator.argtypes = [
+  c_int64,
   c_void_p,
   c_int,
   c_int,

@@ -66,7 +66,7 @@ def isend(
 
   Adjoint: the wait for a receive.
   """
-  site = call_site("isend", comm)
+  site = call_site("isend", comm, outlives_call=True)
   return run(site, token, _isend, (), x, _envelope.outgoing(site, dest, tag))
 
 
@@ -84,7 +84,7 @@ def irecv(
 
   Adjoint: nothing, as `wait` sends the derivative.
   """
-  site = call_site("irecv", comm)
+  site = call_site("irecv", comm, outlives_call=True)
   origin = _envelope.incoming(site, source, tag, None)
   kind = source_kind(source)
   result = run(site, token, _irecv, (kind,), x, origin)

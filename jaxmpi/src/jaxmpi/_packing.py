@@ -65,6 +65,10 @@ class Packed:
     self._groups = groups
     height = 1 if rows is None else rows
     self.buffers: list[Array] = []
+    self.row_shapes = [
+      self._shapes[group[0]] if len(group) == 1 else None
+      for group in groups.values()
+    ]
     for dtype, group in groups.items():
       columns = [arrays[i].reshape(height, self._sizes[i]) for i in group]
       self.buffers.append(lax.concatenate(columns, 1).astype(wire(dtype)))

@@ -38,6 +38,8 @@ class Site(NamedTuple):
   comm: Communicator
   role: Role = Role.PRIMAL
   notes: Notes | None = None
+  # The shape that a row has in the user's program, if it is a single leaf.
+  row_shape: tuple[int, ...] | None = None
 
   def __repr__(self) -> str:
     return f"{self.name}({self.role.name.lower()}, comm={self.comm.slot})"
@@ -85,7 +87,9 @@ class Site(NamedTuple):
         raise ValueError(self.fault(expected, f"shape {leaf.shape}{where}"))
 
 
-def call_site(name: str, comm: MPI.Intracomm | None) -> Site:
+def call_site(
+  name: str, comm: MPI.Intracomm | None, outlives_call: bool = False
+) -> Site:
   """Checks the communicator that the user gave to the function `name`."""
   rank = _communicator.WORLD_RANK
   if not _communicator.is_live(_communicator.DEFAULT):
@@ -99,7 +103,7 @@ def call_site(name: str, comm: MPI.Intracomm | None) -> Site:
   if not isinstance(comm, MPI.Intracomm):
     expected = "an intracommunicator of mpi4py as comm"
     raise TypeError(_fault(name, rank, expected, type(comm).__name__))
-  return Site(name, _communicator.find(comm), Role.PRIMAL, notes)
+  return Site(name, _communicator.find(comm, outlives_call), Role.PRIMAL, notes)
 
 
 def _user_line() -> str:
