@@ -87,8 +87,8 @@ class CompareTest(ProjectTestCase):
       "@pytest.mark.parametrize('n', range(9))\n"
       "def test_as_many(n): DynamicJaxprTrace()\n"
     )
-    suite = "downstream_tests.select('.')"
-    said = self.call(f"downstream_tests.compare({suite}, 2, project.TREE)", True)
+    arguments = "downstream_tests.select('.'), 2, project.TREE"
+    said = self.call(f"downstream_tests.compare({arguments})", fails=True)
     self.assertIn("core_test.py::test_lost passes on stock JAX only", said)
     self.assertIn("test_more traces 1 times, and 0 on stock JAX", said)
     self.assertIn("traces: 2 on stock JAX, 3 on the fork", said)
