@@ -36,6 +36,34 @@ class TokenTestCase(jtu.JaxTestCase):
     jax.block_until_ready(values)
 
 
+class LoneTokenTest(TokenTestCase):
+  """Inner jits whose only operand is a token. Their constants get folded."""
+
+  def test_ordered_effect_and_no_arguments(self):
+    log = []
+
+    @jax.jit
+    def half():
+      io_callback(lambda: log.append(len(log)), None, ordered=True)
+      return jnp.ones(2) / 2
+
+    y = jax.jit(lambda: half() * jnp.array([2.0, 4.0]))()
+    jax.effects_barrier()
+    self.assertEqual((y.tolist(), log), ([1, 2], [0]))
+
+  def test_token_argument_and_equal_constants(self):
+    half = jax.jit(lambda t: (jnp.ones(2) / 2, lax.after_all(t, t)))
+
+    def f(x, t):
+      y, t = half(t)
+      z, t = half(t)
+      return x * y + z + jnp.ones(2) / 2, t
+
+    y, token = jax.jit(f)(jnp.ones(2), lax.create_token())
+    self.assertEqual(y.tolist(), [1.5, 1.5])
+    self.assertTokens([token], 1)
+
+
 class TokenResultTest(TokenTestCase):
   def test_token_returned_twice(self):
     # In a process of its own, because the failure is an abort.

@@ -57,7 +57,7 @@ def cases(draw):
       max_size=3).filter(lambda ts: sum(t in DERIVATIVES for t in ts) < 3))
   derivatives = [t for t in transforms if t in DERIVATIVES]
   calls = ["call", "call", "custom_jvp"]
-  blocks = ["jit", "remat", "scan", "closure_scan", "cond", "switch"]
+  blocks = ["jit", "remat", "vmap", "scan", "closure_scan", "cond", "switch"]
   if derivatives[:1] in ([], ["vjp"]):
     calls.append("custom_vjp")
   if set(derivatives) <= {"jvp"}:
@@ -131,7 +131,17 @@ def _closure_scan(f, _, state):
   return lax.scan(step, state, length=2)[0]
 
 
+def _vmap(f, _, state):
+  """Two equal rows, so their mean is the result for one."""
+  floats, *rest = state
+  rows = jax.tree.map(lambda x: jnp.stack([x, x]), floats)
+  axes = 0, None, 0
+  rows, *rest = jax.vmap(f, (axes,), axes)((rows, *rest))
+  return jax.tree.map(lambda x: x.mean(0), rows), *rest
+
+
 _BLOCKS = {
+    "vmap": _vmap,
     "jit": lambda f, _, s: jax.jit(f)(s),
     "remat": lambda f, _, s: jax.checkpoint(f)(s),
     "scan": lambda f, _, s: lax.scan(
