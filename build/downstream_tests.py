@@ -58,9 +58,11 @@ def compare(
     problems.append("No test passed on both sides, so nothing was compared")
   totals = [sum(side[name] for name in both) for side in (before, after)]
   print(f"  traces: {totals[0]} on stock JAX, {totals[1]} on the fork")
-  problems += [
-    f"{name} traces {after[name]} times, and {before[name]} on stock JAX"
-    for name in both
-    if after[name] > before[name]
-  ]
+  for name in both:
+    if after[name] > before[name]:
+      more = f"{name} traces {after[name]} times, and {before[name]} on stock"
+      if reason := upstream_tests.reason_for(name):
+        print(f"  {more} (expected: {reason})")
+      else:
+        problems.append(more)
   upstream_tests.conclude(problems, _LOGS)

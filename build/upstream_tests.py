@@ -92,6 +92,12 @@ def _expected() -> dict[str, str]:
   return reasons
 
 
+def reason_for(test: str) -> str | None:
+  """Why a difference in this test is expected, if it is."""
+  reasons = (r for p, r in _expected().items() if fnmatch.fnmatch(test, p))
+  return next(reasons, None)
+
+
 def on_stock(file: pathlib.Path) -> dict[str, str]:
   """Runs a file on stock JAX, unless it has run in the same setting."""
   pin = sdist.read_pin()
@@ -124,7 +130,6 @@ def differences(
   path: pathlib.Path, stock: dict[str, str], fork: dict[str, str]
 ) -> list[str]:
   """Prints each difference, and returns those that are not expected."""
-  expected = _expected()
   for side, found in (("stock", stock), ("fork", fork)):
     counts = sorted(collections.Counter(found.values()).items())
     print(f"  {side}:", ", ".join(f"{n} {what}" for what, n in counts))
@@ -136,10 +141,10 @@ def differences(
     if before == after:
       continue
     test = name if path.is_dir() else f"{path.name}::{name}"
-    reasons = [r for p, r in expected.items() if fnmatch.fnmatch(test, p)]
-    note = f" (expected: {reasons[0]})" if reasons else ""
+    reason = reason_for(test)
+    note = f" (expected: {reason})" if reason else ""
     print(f"  {before} -> {after}: {test}{note}")
-    if before == "passed" and not reasons:
+    if before == "passed" and not reason:
       problems.append(f"{test} passes on stock JAX only")
   return problems
 

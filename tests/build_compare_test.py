@@ -90,7 +90,7 @@ class CompareTest(ProjectTestCase):
     arguments = "downstream_tests.select('.'), 2, project.TREE"
     said = self.call(f"downstream_tests.compare({arguments})", fails=True)
     self.assertIn("core_test.py::test_lost passes on stock JAX only", said)
-    self.assertIn("test_more traces 1 times, and 0 on stock JAX", said)
+    self.assertIn("test_more traces 1 times, and 0 on stock", said)
     self.assertIn("traces: 2 on stock JAX, 3 on the fork", said)
     self.assertNotIn("test_as_many", said)
 

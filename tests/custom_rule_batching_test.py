@@ -68,6 +68,13 @@ class CustomRuleBatchingTest(jtu.JaxTestCase):
     g = jax.jit(jax.vmap(f, (0, None), (0, None)))
     self.assertEqual(jax.grad(lambda y: g(jnp.ones(4), y)[1])(1.0), 3)
 
+  def test_shared_integer_output_needs_no_trace_of_the_rule(self):
+    traces = []
+    f = jax.custom_jvp(lambda x: (2 * x, jnp.int32(1)))
+    f.defjvp(lambda p, t: traces.append(None))
+    y, n = jax.jit(jax.vmap(f, out_axes=(0, None)))(jnp.ones(2))
+    self.assertEqual((y.tolist(), n, traces), ([2, 2], 1, []))
+
   def test_rule_that_raises_is_harmless_until_needed(self):
     f = jax.custom_jvp(zeros_like)
     f.defjvp(lambda p, t: 1 / 0)

@@ -13,8 +13,10 @@ import weakref
 from functools import partial
 from unittest import mock
 
+import beartype.door
 import jax
 import jax.numpy as jnp
+import jaxtyping
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
@@ -441,6 +443,22 @@ class StaleClosuresTest(jtu.JaxTestCase):
     flags = {"may_trace": True}
     call = lambda: lax.cond(True, f, f, ONE)
     self.assertEqual(self.count_traces(call, flags.clear), 0)
+
+  def test_state_of_a_type_checker_is_no_change(self):
+    scaler, traces = Scaler(), []
+
+    @jaxtyping.jaxtyped(typechecker=beartype.beartype)
+    def branch(x: jax.Array) -> jax.Array:
+      traces.append(None)
+      return scaler.scale(x)
+
+    def run(rate):
+      scaler.rate = rate
+      beartype.door.is_bearable(1, type("New", (), {}))  # Fills its caches.
+      return lax.cond(True, branch, branch, jnp.float32(1))
+
+    self.assertEqual([run(2.0), run(2.0), len(traces)], [2, 2, 1])
+    self.assertEqual(run(3.0), 3)
 
   def test_signature_is_inspected_once(self):
     owner = Scaler()
