@@ -130,6 +130,38 @@ class MessagesTest(RankTest):
     f = lambda x: shift(x, left, right)
     self.assertMatchesTwin(f, twin, random(size, 3))
 
+  def test_proc_null_compiles_to_nothing(self):
+    def f(x):
+      return jaxmpi.sendrecv(x, x * x, MPI.PROC_NULL, MPI.PROC_NULL)
+
+    self.assertClose(jax.grad(f)(3.0), 6.0)
+    text = jax.jit(jax.value_and_grad(f)).lower(3.0).as_text()
+    self.assertNotIn("custom_call", text)
+
+  @parameterized.parameters("sendbuf", "recvbuf", "both")
+  def test_open_boundary_transposes_whichever_buffer_is_linear(self, linear):
+    left = rank - 1 if rank else MPI.PROC_NULL
+    right = rank + 1 if rank < size - 1 else MPI.PROC_NULL
+
+    def shift(x):
+      sent = np.zeros(3) if (linear, rank) == ("recvbuf", 0) else x
+      kept = np.zeros(3) if linear == "sendbuf" else 2 * x
+      return jaxmpi.sendrecv(sent, kept, left, right)
+
+    x, ct = random(3, seed=rank), random(3, seed=10 + rank)
+    y, (back,) = shift(x), jax.linear_transpose(shift, x)(ct)
+    self.assertClose(jaxmpi.vdot(y, ct), jaxmpi.vdot(x, back))
+
+  def test_rule_runs_on_a_rank_whose_only_peer_is_null(self):
+    @jax.custom_vjp
+    def f(x):
+      jaxmpi.send(x, MPI.PROC_NULL)
+      return x
+
+    f.defvjp(lambda x: (f(x), None), lambda _, ct: (jaxmpi.allreduce(ct),))
+    got = jax.grad(lambda x: x * f(x if rank == 0 else 1.0))(2.0)
+    self.assertClose(got, 1.0 if rank else 2.0 + 2.0 * size)
+
   def test_traced_peers_and_tags_in_a_loop(self):
     def f(x):
       def step(i, u):

@@ -115,6 +115,22 @@ class Recv(Message):
     return 0, 1
 
 
+class Idle(Operation):
+  """A message to or from PROC_NULL, where that is known while tracing.
+
+  It compiles to nothing. It is still linear and always active where the message
+  would be, so a rank at a boundary transforms as its peers do.
+  """
+
+  handler = None
+
+  def rows(self, comm: Communicator) -> tuple[int, int]:
+    return 0, 0
+
+  def adjoint(self, chain: Chain, ct: Array) -> Array:
+    return chain(self, ct)
+
+
 @dataclass(frozen=True)
 class Sendrecv(Enveloped):
   """A `Send` and a `Recv` in one call, which saves a copy.

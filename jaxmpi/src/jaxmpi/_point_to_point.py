@@ -14,7 +14,7 @@ from mpi4py import MPI
 
 from jaxmpi import _envelope
 from jaxmpi._dispatch import run, without_result
-from jaxmpi._message_ops import Channel, Recv, Send, Sendrecv
+from jaxmpi._message_ops import Channel, Idle, Recv, Send, Sendrecv
 from jaxmpi._packing import Packed, PyTree
 from jaxmpi._primitive import Chain, Token, has_derivative
 from jaxmpi._site import Site, call_site
@@ -33,7 +33,7 @@ def send(
   Adjoint: `recv`.
   """
   site = call_site("send", comm)
-  to = _envelope.outgoing(site, dest, tag)
+  to = _unless_idle(_envelope.outgoing(site, dest, tag), dest, tag)
   return without_result(
     run(site, token, _exchange, (Source.RANK,), x, to, None, None)
   )
@@ -79,7 +79,7 @@ def sendrecv(
   Adjoint: `sendrecv`, with the peers and the tags swapped.
   """
   site = call_site("sendrecv", comm)
-  to = _envelope.outgoing(site, dest, sendtag)
+  to = _unless_idle(_envelope.outgoing(site, dest, sendtag), dest, sendtag)
   return _receive(site, token, sendbuf, to, recvbuf, source, recvtag, status)
 
 
@@ -102,7 +102,9 @@ def _receive(
   tag: Any,
   status: MPI.Status | None,
 ) -> Any:
-  origin = _envelope.incoming(site, source, tag, status)
+  origin: ArrayLike | None = _envelope.incoming(site, source, tag, status)
+  if status is None:
+    origin = _unless_idle(origin, source, tag)
   kind = source_kind(source)
   result = run(site, token, _exchange, (kind,), sendbuf, to, recvbuf, origin)
   if status is not None:
@@ -119,16 +121,29 @@ def source_kind(source: Any) -> Source:
   return _SPECIAL_SOURCES.get(int(source), Source.RANK)
 
 
+def _unless_idle[T](envelope: T, peer: Any, tag: Any) -> T | None:
+  """None if a handler would have nothing to send, and no tag to check."""
+  null = source_kind(peer) == Source.NULL
+  return None if null and not isinstance(tag, jax.core.Tracer) else envelope
+
+
 def _exchange(
   chain: Chain,
   source: Source,
   sendbuf: PyTree,
-  to: Array,
+  to: Array | None,
   recvbuf: PyTree,
-  origin: Array,
+  origin: Any,
 ) -> PyTree:
-  outgoing, incoming = Packed(sendbuf).buffers, Packed(recvbuf)
-  likes = [buffer[:0] for buffer in incoming.buffers]
+  def posted(buffers: list[Array], envelope: Array | None) -> list[Array]:
+    if envelope is not None:
+      return buffers
+    for buffer in buffers:
+      chain(Idle(), buffer[:0])
+    return []
+
+  outgoing, incoming = posted(Packed(sendbuf).buffers, to), Packed(recvbuf)
+  likes = [buffer[:0] for buffer in posted(incoming.buffers, origin)]
   wildcard = source == Source.ANY
   if len(outgoing) == len(likes) == 1 and (
     has_derivative(outgoing[0]) == has_derivative(likes[0])
