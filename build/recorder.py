@@ -11,6 +11,7 @@ import functools
 import hashlib
 import json
 import pathlib
+import random
 import sys
 from typing import Any, NoReturn
 
@@ -61,6 +62,7 @@ class Recorder:
     module = nodeid.partition("::")[0]
     if self._module not in ("", module):
       jax.clear_caches()  # A whole suite's programs exhaust the memory maps.
+    random.seed(nodeid)  # Optimistix's tests choose what to trace with it.
     self._module, self._outcome, self._traces = module, "passed", 0
     self._record(nodeid, "started")
 

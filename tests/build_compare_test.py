@@ -94,6 +94,18 @@ class CompareTest(ProjectTestCase):
     self.assertIn("traces: 2 on stock JAX, 3 on the fork", said)
     self.assertNotIn("test_as_many", said)
 
+  def test_both_sides_draw_the_same_numbers(self):
+    self.commit(5)
+    (self.tests / "drawn_test.py").write_text(
+      "import random\n"
+      "from jax._src.interpreters.partial_eval import DynamicJaxprTrace\n"
+      "def test_drawn():\n"
+      "  for _ in range(random.randrange(10**5)): DynamicJaxprTrace()\n"
+    )
+    arguments = "downstream_tests.select('.'), None, project.TREE"
+    said = self.call(f"downstream_tests.compare({arguments})", fails=True)
+    self.assertRegex(said, r"traces: (\d+) on stock JAX, \1 on the fork")
+
   def test_bad_suite_or_cases(self):
     said = self.job("test-downstream", "no where", "", fails=True)
     self.assertIn("SUITE=no where is not a folder", said)
