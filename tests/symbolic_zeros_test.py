@@ -8,7 +8,7 @@ from jax import lax
 from jax._src import test_util as jtu
 from jax.custom_derivatives import SymbolicZero, linear_call, zero_from_primal
 from jax.extend.core import Primitive
-from jax.interpreters import ad
+from jax.interpreters import ad, mlir
 from jax.scipy.sparse.linalg import cg
 
 jax.config.parse_flags_with_absl()
@@ -28,6 +28,15 @@ def scale(x, gain):
 
 
 scale.defvjp(lambda x, gain: (x * gain, gain), lambda k, ct: (k * ct, None))
+
+# Its transpose rule takes no symbolic zero, as some of Equinox's do not.
+double_p = Primitive("double")
+double = double_p.bind
+double_p.def_impl(lambda x: 2 * x)
+double_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(double_p, mlir.lower_fun(lambda x: 2 * x, False))
+ad.defjvp(double_p, lambda t, x: double(t))
+ad.primitive_transposes[double_p] = lambda ct, x: [2 * ct]
 
 
 def steep_one(x):
@@ -135,6 +144,16 @@ class SymbolicZerosTest(jtu.JaxTestCase):
       return lax.scan(lambda c, k: (scale(c, k), None), x, gains)[0]
 
     self.assertSlope(f, 2.0, 6, ["grad", "grad_of_jit"])
+
+  def test_transpose_rule_never_gets_only_zeros(self):
+    self.assertSlope(lambda x: scale(x, double(x)), 2.0, 4, ["grad"])
+
+  def test_transpose_rule_of_a_carry_that_gets_no_cotangent(self):
+    def f(x):
+      step = lambda _, c: (scale(*c), double(c[1]))
+      return lax.fori_loop(0, 2, step, (x, x))[0]
+
+    self.assertSlope(f, 2.0, 2 * 4, ["grad", "grad_of_jit"])
 
   def test_none_cotangent_of_a_scan_constant(self):
     def f(x):
