@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
+from jax._src import core
 from jax._src import test_util as jtu
+from jax._src.interpreters import partial_eval as pe
 from jax.custom_derivatives import SymbolicZero, linear_call, zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
@@ -137,6 +139,23 @@ class SymbolicZerosTest(jtu.JaxTestCase):
     x = jnp.ones(2)
     f = lambda y: (g(y, 2 * x) + g(3 * x, y) + g(y, 7 * x)).sum()
     self.assertAllClose(jax.grad(f)(x), 12 * x)
+
+  def test_residuals_follow_each_use_when_pruned(self):
+    jaxpr = jax.make_jaxpr(product_with_named_residual())(1.0, 1.0).jaxpr
+    g, h = (
+      core.jaxpr_as_fun(pe.dce_jaxpr(jaxpr, [True], keep)[0])
+      for keep in (True, False)
+    )
+    self.assertEqual(jax.grad(lambda x: g(x, 2.0)[0] + h(3.0, x)[0])(2.0), 5)
+
+  def test_forward_rule_is_traced_once_for_each_kind_of_use(self):
+    traces, f = [], jax.custom_vjp(lambda a, b: a + b)
+    forward = lambda a, b: (traces.append(1) or a.value + b.value, None)
+    f.defvjp(forward, lambda _, ct: (ct, ct), symbolic_zeros=True)
+    jaxpr = jax.make_jaxpr(f)(1.0, 1.0).jaxpr
+    g = lambda a, b: core.jaxpr_as_fun(jaxpr)(a, b)[0]
+    jax.vjp(lambda x: g(x, 2.0) + g(3.0, x) + g(x, 4.0), 1.0)
+    self.assertLen(traces, 2)
 
   def test_none_cotangent_leaves_scan(self):
     def f(x):
