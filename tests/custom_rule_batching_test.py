@@ -75,6 +75,24 @@ class CustomRuleBatchingTest(jtu.JaxTestCase):
     y, n = jax.jit(jax.vmap(f, out_axes=(0, None)))(jnp.ones(2))
     self.assertEqual((y.tolist(), n, traces), ([2, 2], 1, []))
 
+  def test_rule_with_symbolic_zeros_and_a_shared_input_is_trusted(self):
+    traces = []
+    f = jax.custom_jvp(lambda x, y: (2 * x, 3 * y))
+    rule = lambda p, t: (traces.append(None) or f(*p), (t[0], t[0]))
+    f.defjvp(rule, symbolic_zeros=True)
+    g, x = jax.jit(jax.vmap(f, (0, None))), jnp.ones(2)
+    g(x, 1.0)
+    self.assertEmpty(traces)
+    with self.assertRaisesRegex(ValueError, "batches an output that its"):
+      jax.jacfwd(g)(x, 1.0)
+
+  def test_rule_more_batched_in_one_of_two_outputs(self):
+    f = jax.custom_jvp(lambda x, y: (2 * x, 3 * y))
+    f.defjvp(lambda p, t: (f(*p), (2 * t[0], 5 * t[0])))
+    g = jax.jit(jax.vmap(f, (0, None)))
+    gradient, weights = weighted_gradient(lambda x: g(x, 1.0)[1], jnp.ones(2))
+    self.assertAllClose(gradient, 5 * weights)
+
   def test_rule_that_raises_is_harmless_until_needed(self):
     f = jax.custom_jvp(zeros_like)
     f.defjvp(lambda p, t: 1 / 0)

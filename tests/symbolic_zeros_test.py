@@ -9,6 +9,7 @@ from jax._src import core
 from jax._src import test_util as jtu
 from jax._src.interpreters import partial_eval as pe
 from jax.custom_derivatives import SymbolicZero, linear_call, zero_from_primal
+from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from jax.scipy.sparse.linalg import cg
@@ -132,7 +133,12 @@ class SymbolicZerosTest(jtu.JaxTestCase):
     self.assertEqual(jax.grad(lambda x: g(x, two) + g(three, x))(two), 5)
 
   @parameterized.named_parameters(
-    ("vmap", jax.vmap), ("remat", jax.checkpoint), ("jit", jax.jit)
+    ("vmap", jax.vmap),
+    ("remat", jax.checkpoint),
+    ("jit", jax.jit),
+    ("checkify", lambda f: lambda *xs: checkify.checkify(f)(*xs)[1]),
+    ("vmap_of_vmap", lambda f: lambda *xs: jax.vmap(jax.jit(jax.vmap(f)))(
+      *(x[None] for x in xs))[0]),
   )
   def test_residuals_follow_each_use_when_staged_again(self, wrap):
     g = jax.jit(wrap(jax.jit(product_with_named_residual())))
@@ -154,7 +160,9 @@ class SymbolicZerosTest(jtu.JaxTestCase):
     f.defvjp(forward, lambda _, ct: (ct, ct), symbolic_zeros=True)
     jaxpr = jax.make_jaxpr(f)(1.0, 1.0).jaxpr
     g = lambda a, b: core.jaxpr_as_fun(jaxpr)(a, b)[0]
-    jax.vjp(lambda x: g(x, 2.0) + g(3.0, x) + g(x, 4.0), 1.0)
+    self.assertEqual(
+      jax.grad(lambda x: g(x, 2.0) + g(3.0, x) + g(x, 4.0))(1.0), 3
+    )
     self.assertLen(traces, 2)
 
   def test_none_cotangent_leaves_scan(self):
