@@ -341,6 +341,22 @@ class StaleClosuresTest(jtu.JaxTestCase):
     self.assertEqual(jax.jvp(run, (4.0,), (1.0,)), (16, 8))
     self.assertEqual(run(5.0), 25)
 
+  def test_jit_traces_once_over_a_tracer_of_a_suspended_trace(self):
+    traced = []
+
+    def f(x):
+      double = jax.custom_vjp(lambda y: 2 * y)
+
+      def forward(y):  # It runs outside the trace that x belongs to.
+        jax.eval_shape(lambda: traced.append(1) or x * y)
+        return 2 * y, None
+
+      double.defvjp(forward, lambda _, ct: (2 * ct,))
+      return double(x)
+
+    self.assertEqual(jax.grad(f)(1.0), 2)
+    self.assertLen(traced, 1)
+
   def test_jit_keeps_its_cache(self):
     f, assign = by_cell()
     for rate in 2.0, 3.0:
