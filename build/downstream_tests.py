@@ -51,13 +51,21 @@ def compare(
   with locked(_LOGS.with_suffix(".lock")), ThreadPoolExecutor() as pool:
     shutil.rmtree(_LOGS, ignore_errors=True)
     stock, fork = pool.map(run, (0, 1))
-    before, after = map(outcomes.traces, logs)
+    counts = {
+      what: [outcomes.counts(log, what) for log in logs]
+      for what in ("traces", "jaxprs")
+    }
   problems = upstream_tests.differences(suite, stock, fork)
   both = [name for name in stock if stock[name] == fork.get(name) == "passed"]
   if not both:
     problems.append("No test passed on both sides, so nothing was compared")
-  totals = [sum(side[name] for name in both) for side in (before, after)]
-  print(f"  traces: {totals[0]} on stock JAX, {totals[1]} on the fork")
+  for what, (before, after) in counts.items():
+    totals = [sum(side[name] for name in both) for side in (before, after)]
+    print(
+      f"  {what}: {totals[0]} on stock JAX, {totals[1]} on the fork;",
+      f"more in {sum(after[name] > before[name] for name in both)} tests",
+    )
+  before, after = counts["traces"]
   for name in both:
     if after[name] > before[name]:
       more = f"{name} traces {after[name]} times, and {before[name]} on stock"

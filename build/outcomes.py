@@ -19,7 +19,7 @@ _LIMIT_SECONDS = 600
 _PYTEST_RAN = (0, 1, 5)  # All passed; some failed; there were none.
 
 
-def _entries(log: pathlib.Path) -> list[tuple[str, str, int]]:
+def _entries(log: pathlib.Path) -> list[tuple[str, str, dict[str, int]]]:
   return [json.loads(line) for line in log.read_text().splitlines()]
 
 
@@ -27,14 +27,18 @@ def _read(log: pathlib.Path) -> dict[str, str]:
   return {name: outcome for name, outcome, _ in _entries(log)}
 
 
-def traces(log: pathlib.Path) -> dict[str, int]:
-  """How many jaxprs each test built, in the run of a folder."""
-  return {name: count for name, _, count in _entries(log)}
+def counts(log: pathlib.Path, what: str) -> dict[str, int]:
+  """Each test's count, in the run of a folder.
+
+  `what` is "traces", of Python functions, or "jaxprs", which adds those that
+  JAX's own passes build from other jaxprs.
+  """
+  return {name: found.get(what, 0) for name, _, found in _entries(log)}
 
 
 def _append(log: pathlib.Path, name: str, outcome: str) -> None:
   with log.open("a") as file:
-    print(json.dumps([name, outcome, 0]), file=file)
+    print(json.dumps([name, outcome, {}]), file=file)
 
 
 def run(

@@ -20,13 +20,13 @@ import pytest
 
 
 class Recorder:
-  """Logs `[name, outcome, traces]` as each test starts and ends."""
+  """Logs `[name, outcome, counts]` as each test starts and ends."""
 
   def __init__(self, job: dict[str, Any]) -> None:
     self._job = job
     self._whole_suite = pathlib.Path(job["file"]).is_dir()
     self._outcome = "passed"
-    self._traces = 0
+    self._counts = collections.Counter[str]()
     self._module = ""
     if self._whole_suite:
       self._count_traces()
@@ -36,9 +36,12 @@ class Recorder:
     module = sys.modules["jax._src.interpreters.partial_eval"]
     begin = module.DynamicJaxprTrace.__init__
 
-    def counted(*args: object, **kwargs: object) -> None:
-      self._traces += 1
-      begin(*args, **kwargs)
+    def counted(trace: object, debug_info: object, **kwargs: object) -> None:
+      # A pass over a jaxpr knows the paths of its results, or has dropped them.
+      paths = getattr(debug_info, "result_paths", None)
+      self._counts["traces"] += not isinstance(paths, tuple | None)
+      self._counts["jaxprs"] += 1
+      begin(trace, debug_info, **kwargs)
 
     module.DynamicJaxprTrace.__init__ = counted
 
@@ -47,7 +50,7 @@ class Recorder:
 
   def _record(self, nodeid: str, outcome: str) -> None:
     with open(self._job["log"], "a") as log:
-      print(json.dumps([self._name(nodeid), outcome, self._traces]), file=log)
+      print(json.dumps([self._name(nodeid), outcome, self._counts]), file=log)
 
   def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
     wanted = {self._name(item.nodeid) for item in items}
@@ -63,7 +66,8 @@ class Recorder:
     if self._module not in ("", module):
       jax.clear_caches()  # A whole suite's programs exhaust the memory maps.
     random.seed(nodeid)  # Optimistix's tests choose what to trace with it.
-    self._module, self._outcome, self._traces = module, "passed", 0
+    self._module, self._outcome = module, "passed"
+    self._counts.clear()
     self._record(nodeid, "started")
 
   def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -83,16 +83,20 @@ class CompareTest(ProjectTestCase):
       "import pytest\n"
       "from jax import core\n"
       "from jax._src.interpreters.partial_eval import DynamicJaxprTrace\n"
-      "def test_more(): core.v5 < 0 and DynamicJaxprTrace()\n"
+      "class Function: result_paths = object()\n"
+      "class Jaxpr: result_paths = ('result',)\n"
+      "def test_more(): core.v5 < 0 and DynamicJaxprTrace(Function)\n"
+      "def test_pass(): core.v5 < 0 and DynamicJaxprTrace(Jaxpr)\n"
       "@pytest.mark.parametrize('n', range(9))\n"
-      "def test_as_many(n): DynamicJaxprTrace()\n"
+      "def test_as_many(n): DynamicJaxprTrace(Function)\n"
     )
     arguments = "downstream_tests.select('.'), 2, project.TREE"
     said = self.call(f"downstream_tests.compare({arguments})", fails=True)
     self.assertIn("core_test.py::test_lost passes on stock JAX only", said)
     self.assertIn("test_more traces 1 times, and 0 on stock", said)
-    self.assertIn("traces: 2 on stock JAX, 3 on the fork", said)
-    self.assertNotIn("test_as_many", said)
+    self.assertIn("traces: 2 on stock JAX, 3 on the fork; more in 1", said)
+    self.assertIn("jaxprs: 2 on stock JAX, 4 on the fork; more in 2", said)
+    self.assertNotRegex(said, "test_as_many|test_pass")
 
   def test_both_sides_draw_the_same_numbers(self):
     self.commit(5)
@@ -100,11 +104,11 @@ class CompareTest(ProjectTestCase):
       "import random\n"
       "from jax._src.interpreters.partial_eval import DynamicJaxprTrace\n"
       "def test_drawn():\n"
-      "  for _ in range(random.randrange(10**5)): DynamicJaxprTrace()\n"
+      "  for _ in range(random.randrange(10**5)): DynamicJaxprTrace(None)\n"
     )
     arguments = "downstream_tests.select('.'), None, project.TREE"
     said = self.call(f"downstream_tests.compare({arguments})", fails=True)
-    self.assertRegex(said, r"traces: (\d+) on stock JAX, \1 on the fork")
+    self.assertRegex(said, r"jaxprs: (\d+) on stock JAX, \1 on the fork")
 
   def test_bad_suite_or_cases(self):
     said = self.job("test-downstream", "no where", "", fails=True)

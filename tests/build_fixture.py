@@ -84,7 +84,9 @@ class ProjectTestCase(absltest.TestCase):
         "import jax._src.util, jax._src.interpreters.partial_eval\n"
         "def clear_caches(): pass\n"
       ),
-      "jax/_src/interpreters/partial_eval.py": "class DynamicJaxprTrace: pass",
+      "jax/_src/interpreters/partial_eval.py": (
+        "class DynamicJaxprTrace:\n  def __init__(self, debug_info): pass\n"
+      ),
       "jax/core.py": core,
       "jax/_src/util.py": "",
       "jax/version.py": _VERSION.format(version),
