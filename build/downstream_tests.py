@@ -61,14 +61,9 @@ def compare(
     problems.append("No test passed on both sides, so nothing was compared")
   for what, (before, after) in counts.items():
     totals = [sum(side[name] for name in both) for side in (before, after)]
-    print(
-      f"  {what}: {totals[0]} on stock JAX, {totals[1]} on the fork;",
-      f"more in {sum(after[name] > before[name] for name in both)} tests",
-    )
-  before, after = counts["traces"]
-  for name in both:
-    if after[name] > before[name]:
-      more = f"{name} traces {after[name]} times, and {before[name]} on stock"
+    print(f"  {what}: {totals[0]} on stock JAX, {totals[1]} on the fork")
+    for name in (name for name in both if after[name] > before[name]):
+      more = f"{name} has {after[name]} {what}, and {before[name]} on stock"
       if reason := upstream_tests.reason_for(name):
         print(f"  {more} (expected: {reason})")
       else:

@@ -30,8 +30,9 @@ def _read(log: pathlib.Path) -> dict[str, str]:
 def counts(log: pathlib.Path, what: str) -> dict[str, int]:
   """Each test's count, in the run of a folder.
 
-  `what` is "traces", of Python functions, or "jaxprs", which adds those that
-  JAX's own passes build from other jaxprs.
+  `what` is "traces", of the functions given to jit, control flow, checkpoint
+  and linearize, or "jaxprs", which adds custom functions, their rules and JAX's
+  own passes.
   """
   return {name: found.get(what, 0) for name, _, found in _entries(log)}
 

@@ -93,10 +93,12 @@ class CompareTest(ProjectTestCase):
     arguments = "downstream_tests.select('.'), 2, project.TREE"
     said = self.call(f"downstream_tests.compare({arguments})", fails=True)
     self.assertIn("core_test.py::test_lost passes on stock JAX only", said)
-    self.assertIn("test_more traces 1 times, and 0 on stock", said)
-    self.assertIn("traces: 2 on stock JAX, 3 on the fork; more in 1", said)
-    self.assertIn("jaxprs: 2 on stock JAX, 4 on the fork; more in 2", said)
-    self.assertNotRegex(said, "test_as_many|test_pass")
+    problems = said.partition("not shown to be safe")[2]
+    self.assertIn("test_more has 1 traces, and 0 on stock", problems)
+    self.assertIn("test_pass has 1 jaxprs, and 0 on stock", problems)
+    self.assertIn("traces: 2 on stock JAX, 3 on the fork", said)
+    self.assertIn("jaxprs: 2 on stock JAX, 4 on the fork", said)
+    self.assertNotRegex(said, "test_as_many|test_pass has 1 traces")
 
   def test_both_sides_draw_the_same_numbers(self):
     self.commit(5)
