@@ -10,7 +10,7 @@ import commits
 import sdist
 import series
 import tree
-from project import EXTENSION, TREE, BuildError, read_text, say, show
+from project import EXTENSION, ROOT, TREE, BuildError, read_text, say, show
 
 _WAY_ON = (
   "then run `make bump-continue`. `make bump-abort` undoes the bump. The pin "
@@ -66,7 +66,7 @@ def _finish() -> None:
     )
   patches = commits.patches(TREE, base, "HEAD")
   for patch in patches:
-    if "\n+<<<<<<< " in patch.diff or "\n+>>>>>>> " in patch.diff:
+    if re.search(r"^\+(<{7}|\|{7}|>{7}) ", patch.diff, re.MULTILINE):
       raise BuildError(
         f"{patch.name} still has conflict markers. Amend its commit in "
         f"{show(TREE)}, and {_WAY_ON}"
@@ -96,6 +96,9 @@ def start(version: str) -> None:
   pin = sdist.pin_release(version)
   base = commits.commit_stock(TREE, pin)
   tree.BUMP.write_text(json.dumps([pin.version, pin.sha256, base]))
+  # A conflict then shows the old release too, and so what each side changed.
+  # It is a setting so that the user's own `git rebase --skip` follows it.
+  tree.git("config", "merge.conflictStyle", "diff3")
   say(f"Rebasing the patches onto JAX {version}")
   _rebase("--onto", base, "stock")
   _finish()
@@ -106,6 +109,19 @@ def resume() -> None:
   if tree.is_rebasing():
     _rebase("--continue")
   _finish()
+
+
+def list_mentions(old: str) -> None:
+  """Names the tracked files that mention the release that the pin has left."""
+  if old == sdist.read_pin().version:
+    return
+  # 0.4.1 is not a part of 0.4.12 or of 10.4.1.
+  pattern = rf"(^|[^0-9.]){re.escape(old)}([^0-9]|$)"
+  try:
+    files = commits.git(ROOT, "grep", "-I", "-l", "-E", pattern).splitlines()
+  except BuildError:
+    return  # There are none, or the project is not a git checkout.
+  say("\n  ".join([f"These files still name JAX {old}:", *files]))
 
 
 def abort() -> None:

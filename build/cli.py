@@ -116,16 +116,22 @@ def test_downstream(path: str, cases: str) -> None:
   downstream_tests.compare(*job, None)
 
 
-def bump_start(version: str) -> None:
+def _bump(rebase: Callable[[], None]) -> None:
   with locked(LOCK):
-    bump.start(version.strip())
-  check_patches()
+    old = sdist.read_pin().version
+    rebase()
+  try:
+    check_patches()
+  finally:
+    bump.list_mentions(old)
+
+
+def bump_start(version: str) -> None:
+  _bump(lambda: bump.start(version.strip()))
 
 
 def bump_continue() -> None:
-  with locked(LOCK):
-    bump.resume()
-  check_patches()
+  _bump(bump.resume)
 
 
 def benchmark_overhead() -> None:

@@ -2,7 +2,6 @@
 
 import os
 import pathlib
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import outcomes
@@ -36,20 +35,29 @@ def read_cases(text: str) -> int | None:
   return int(text)
 
 
+def stock_log(suite: pathlib.Path, cases: int | None) -> pathlib.Path:
+  """Where stock's outcomes are kept, for as long as they would be the same."""
+  sources = (path.read_bytes() for path in sorted(suite.rglob("*.py")))
+  key = upstream_tests.setting_key(str(suite), str(cases), *sources)
+  return _LOGS / f"stock-{key}.jsonl"
+
+
 def compare(
   suite: pathlib.Path, cases: int | None, tree: pathlib.Path | None
 ) -> None:
   """Fails if the fork loses a test, or traces more often in one."""
+  upstream_tests.check_list()
   os.environ |= _SEEDS
   trees = sdist.stock(sdist.read_pin()), tree
-  logs = _LOGS / "stock.jsonl", _LOGS / "fork.jsonl"
+  logs = stock_log(suite, cases), _LOGS / "fork.jsonl"
 
   def run(side: int) -> dict[str, str]:
     return outcomes.run(suite, trees[side], logs[side], cases=cases)
 
   say(f"Running {show(suite)} on stock JAX and on the fork")
   with locked(_LOGS.with_suffix(".lock")), ThreadPoolExecutor() as pool:
-    shutil.rmtree(_LOGS, ignore_errors=True)
+    for old in _LOGS.glob("fork.*"):
+      old.unlink()
     stock, fork = pool.map(run, (0, 1))
     counts = {
       what: [outcomes.counts(log, what) for log in logs]
@@ -64,7 +72,7 @@ def compare(
     print(f"  {what}: {totals[0]} on stock JAX, {totals[1]} on the fork")
     for name in (name for name in both if after[name] > before[name]):
       more = f"{name} has {after[name]} {what}, and {before[name]} on stock"
-      if reason := upstream_tests.reason_for(name):
+      if reason := upstream_tests.reason_for(name, what):
         print(f"  {more} (expected: {reason})")
       else:
         problems.append(more)

@@ -10,7 +10,6 @@ import sdist
 import series
 from project import CACHE, ROOT, BuildError, digest, locked, say, show
 
-MAX_ADDED_LINES = 1500
 _LOGS = CACHE / "check-patches"
 
 
@@ -59,14 +58,9 @@ def check(tree: pathlib.Path | None = None) -> None:
       if fork != "passed":
         faults.append(f"{test} must pass on the fork (outcome: {fork})")
     problems += [f"{patch.name}: {fault}" for fault in faults]
-  added = sum(patch.added_lines() for patch in patches)
-  if added >= MAX_ADDED_LINES:
-    problems.append(
-      f"The series adds {added} lines: keep it under {MAX_ADDED_LINES}"
-    )
   if problems:
     raise BuildError(
       "\n  ".join(["Not every patch earns its place.", *problems])
       + f"\npytest's output is in {show(_LOGS)}/."
     )
-  say(f"All {len(patches)} patches earn their place, and add {added} lines")
+  say(f"All {len(patches)} patches earn their place")

@@ -108,16 +108,45 @@ def _stand_in_for_missing_names(file: str) -> None:
         setattr(module, name, functools.partial(_missing, f"{path}.{name}"))
 
 
+def _stand_in_for_missing_flags(file: str) -> None:
+  """The same for a flag that this version lacks. It has no effect."""
+  if not (config := sys.modules.get("jax._src.config")):
+    return
+  for node in ast.walk(ast.parse(pathlib.Path(file).read_bytes())):
+    match node:
+      case ast.Attribute(ast.Name("config"), name) if not hasattr(config, name):
+        flag = config.bool_state(f"jax_absent_{name}", False, "A stand-in.")
+        setattr(config, name, flag)
+
+
+class _PytreeTypes:
+  def __contains__(self, cls: type) -> bool:
+    return bool(jax.tree_util.default_registry.is_node(cls))
+
+
+def _let_flax_load() -> None:
+  """Flax NNX imports a private name that only the fork has."""
+  if tree_util := sys.modules.get("jax._src.tree_util"):
+    vars(tree_util).setdefault("_registry", _PytreeTypes())
+
+
 def main() -> int:
   job = json.load(sys.stdin)
   # Importing JAX first also stops a checkout's own jax/ from shadowing it.
   if job["tree"] and not pathlib.Path(jax.__file__).is_relative_to(job["tree"]):
     sys.exit(f"Expected the JAX in {job['tree']}, and found {jax.__file__}")
+  options = []
   if pathlib.Path(job["file"]).is_file():
     _stand_in_for_missing_names(job["file"])
+    _stand_in_for_missing_flags(job["file"])
+  else:
+    _let_flax_load()
+    # A library that is older than this JAX may make these warnings errors.
+    options = ["-W", "ignore::DeprecationWarning"]
   return pytest.main(
     [
       *(job["file"], "-q", "--tb=short", "-p", "no:cacheprovider"),
+      *options,
       *("-o", f"faulthandler_timeout={job['limit']}"),
       *("-o", "faulthandler_exit_on_timeout=true"),
     ],

@@ -30,7 +30,7 @@ def read_pin() -> Pin:
     raise BuildError(f"{show(PIN)} is not valid TOML: {error}") from None
   pin = Pin(str(fields.get("version")), str(fields.get("sha256")).lower())
   if not VERSION.fullmatch(pin.version):
-    raise BuildError(f'{show(PIN)} needs a line like version = "0.12.1".')
+    raise BuildError(f'{show(PIN)} needs a line like version = "x.y.z".')
   if not re.fullmatch("[0-9a-f]{64}", pin.sha256):
     raise BuildError(
       f"The checksum in {show(PIN)} is not 64 hexadecimal digits. Restore it "

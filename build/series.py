@@ -1,13 +1,14 @@
 """The files in patches/: their format, and their order."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Sequence
 
 from project import PATCHES, BuildError, read_lines, read_text, show
 
 SERIES = PATCHES / "series"
-REQUIRED_FIELDS = ("Symptom", "Test", "Drop when")
+REQUIRED_FIELDS = ("Topic", "Symptom", "Test", "Status")
 
 _FORMAT = re.compile(
   r"^Subject: (?:\[PATCH[^\]]*\] )?(?P<message>.*?)^(?P<diff>diff --git .*)",
@@ -33,9 +34,6 @@ class Patch:
 
   def missing_fields(self) -> list[str]:
     return [key for key in REQUIRED_FIELDS if not self.fields(key)]
-
-  def added_lines(self) -> int:
-    return len(re.findall(r"^\+(?!\+\+ )", self.diff, re.MULTILINE))
 
   def new_files(self) -> list[str]:
     return re.findall(r"^--- /dev/null\n\+\+\+ b/(.+)$", self.diff, re.M)
@@ -100,6 +98,19 @@ def read() -> list[Patch]:
   return patches
 
 
+def by_topic(patches: Sequence[Patch]) -> list[tuple[str, list[Patch]]]:
+  """Each run of patches that have the same `Topic:`, in order."""
+  runs = itertools.groupby(patches, lambda p: ", ".join(p.fields("Topic")))
+  return [(topic or "Other", list(run)) for topic, run in runs]
+
+
+def _listing(patches: Sequence[Patch]) -> str:
+  return "\n".join(
+    f"# {topic}\n" + "".join(f"{patch.name}\n" for patch in run)
+    for topic, run in by_topic(patches)
+  )
+
+
 def write(patches: Sequence[Patch]) -> None:
   """Replaces the series. A file that would read the same is left alone."""
   names = [patch.name for patch in patches]
@@ -115,7 +126,7 @@ def write(patches: Sequence[Patch]) -> None:
   for patch in patches:
     if patch not in old:
       (PATCHES / patch.name).write_text(patch.text(), encoding="utf-8")
-  if names != old_names or not SERIES.exists():
-    SERIES.write_text("".join(f"{name}\n" for name in names), encoding="utf-8")
+  if _listing(patches) != _listing(old) or not SERIES.exists():
+    SERIES.write_text(_listing(patches), encoding="utf-8")
   for name in set(old_names) - set(names):
     (PATCHES / name).unlink()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from project import ROOT, BuildError, read_text, show
-from series import Patch
+from series import Patch, by_topic
 
 PAGE = ROOT / "docs" / "patches.md"
 _START = "<!-- `make export` writes this table from the patch headers. -->\n"
@@ -18,6 +18,18 @@ def _cell(text: str) -> str:
   return "".join(parts).replace("|", r"\|")
 
 
+def _section(topic: str, patches: Sequence[Patch]) -> str:
+  rows = "".join(
+    f"| {_cell(symptom)} | [{_cell(p.subject)}](../patches/{p.name}) "
+    f"| {_cell(', '.join(p.fields('Status')).partition(':')[0])} |\n"
+    for p in patches
+    for symptom in p.fields("Symptom")
+  )
+  return (
+    f"### {topic}\n\n| On stock JAX | Patch | Status |\n|---|---|---|\n{rows}\n"
+  )
+
+
 def page(patches: Sequence[Patch]) -> str:
   """Returns the page as it should read for `patches`."""
   before, _, rest = read_text(PAGE).partition(_START)
@@ -27,13 +39,5 @@ def page(patches: Sequence[Patch]) -> str:
       f"{show(PAGE)} has lost the lines that enclose its table. Put them "
       f"back:\n{_START}{_END}"
     )
-  rows = "".join(
-    f"| {_cell(symptom)} | [{_cell(p.subject)}](../patches/{p.name}) |\n"
-    for p in patches
-    for symptom in p.fields("Symptom")
-  )
-  added = sum(patch.added_lines() for patch in patches)
-  return (
-    f"{before}{_START}\n| On stock JAX | Patch |\n|---|---|\n{rows}\n"
-    f"Patches: {len(patches)}. Lines added to JAX: {added:,}.\n\n{_END}{after}"
-  )
+  sections = "".join(_section(*run) for run in by_topic(patches))
+  return f"{before}{_START}\n{sections}{_END}{after}"

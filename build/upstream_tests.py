@@ -2,6 +2,7 @@
 
 import collections
 import fnmatch
+import glob
 import importlib.metadata
 import os
 import pathlib
@@ -26,15 +27,19 @@ DEFAULT_FILES = (
   *("api", "core", "custom_api", "batching", "lax_control_flow"),
   *("jaxpr_effects", "debugging_primitives", "python_callback", "tree_util"),
   *("custom_linear_solve", "custom_root", "mutable_array", "checkify", "ode"),
-  *("pjit", "shard_map"),
+  *("pjit", "shard_map", "state", "export", "ffi", "lax_scipy_sparse"),
+  *("lax_autodiff", "memories", "pallas/pallas", "pallas/pallas_vmap"),
 )
 EXPECTED = ROOT / "tests" / "upstream_differences.txt"
+# What becomes of a test that passes on stock JAX, or what it has more of.
+KINDS = ("failed", "crashed", "skipped", "absent", "traces", "jaxprs")
 _REPOSITORY = "https://github.com/jax-ml/jax"
 _LOGS = CACHE / "test-upstream"
 # Packages whose presence or version changes what stock JAX's tests do.
 _RELEVANT = {
   *("jaxlib", "numpy", "scipy", "ml_dtypes", "pytest", "absl-py"),
   *("hypothesis", "cloudpickle", "flatbuffers", "rich"),
+  *("diffrax", "equinox", "flax", "lineax", "optax", "optimistix"),
 }
 
 
@@ -82,25 +87,33 @@ def select(path: str, names: Sequence[str]) -> list[pathlib.Path]:
   return files
 
 
-def _expected() -> dict[str, str]:
-  reasons = {}
+def _expected() -> list[tuple[str, str, str]]:
+  """The kind, the pattern and the reason of each expected difference."""
+  entries = []
   for line in read_lines(EXPECTED):
-    pattern, *reason = line.split(maxsplit=1)
-    if not reason:
-      raise BuildError(f"{show(EXPECTED)} gives no reason for {pattern}.")
-    reasons[pattern] = reason[0]
-  return reasons
+    words = line.split(maxsplit=2)
+    if len(words) < 3 or words[0] not in KINDS:
+      raise BuildError(
+        f'{show(EXPECTED)} has the line "{line}". It needs a kind of '
+        f"difference ({', '.join(KINDS)}), then a test, then the reason."
+      )
+    entries.append((words[0], words[1], words[2]))
+  return entries
 
 
-def reason_for(test: str) -> str | None:
-  """Why a difference in this test is expected, if it is."""
-  reasons = (r for p, r in _expected().items() if fnmatch.fnmatch(test, p))
-  return next(reasons, None)
+def reason_for(test: str, kind: str) -> str | None:
+  """Why this kind of difference is expected in this test, if it is."""
+  for listed_kind, pattern, reason in _expected():
+    # Brackets are part of a test's name, so only `*` is special.
+    if listed_kind == kind and fnmatch.fnmatchcase(
+      test, "*".join(map(glob.escape, pattern.split("*")))
+    ):
+      return reason
+  return None
 
 
-def on_stock(file: pathlib.Path) -> dict[str, str]:
-  """Runs a file on stock JAX, unless it has run in the same setting."""
-  pin = sdist.read_pin()
+def setting_key(*parts: str | bytes) -> str:
+  """Changes with `parts`, and with all else that decides stock's outcomes."""
   packages = {
     f"{package.name}=={package.version}"
     for package in importlib.metadata.distributions()
@@ -111,11 +124,14 @@ def on_stock(file: pathlib.Path) -> dict[str, str]:
     for name, value in os.environ.items()
     if name.startswith(("JAX_", "XLA_")) and name != "JAX_TESTS"
   }
-  key = digest(
-    pin.text(), sys.version, file.read_bytes(), *sorted(packages | flags)
-  )
-  log = _LOGS / f"{file.stem}-stock-{key}.jsonl"
-  return outcomes.run(file, sdist.stock(pin), log)
+  pin = sdist.read_pin().text()
+  return digest(pin, sys.version, *parts, *sorted(packages | flags))
+
+
+def on_stock(file: pathlib.Path) -> dict[str, str]:
+  """Runs a file on stock JAX, unless it has run in the same setting."""
+  log = _LOGS / f"{file.stem}-stock-{setting_key(file.read_bytes())}.jsonl"
+  return outcomes.run(file, sdist.stock(sdist.read_pin()), log)
 
 
 def _on_fork(file: pathlib.Path, tree: pathlib.Path | None) -> dict[str, str]:
@@ -141,7 +157,7 @@ def differences(
     if before == after:
       continue
     test = name if path.is_dir() else f"{path.name}::{name}"
-    reason = reason_for(test)
+    reason = reason_for(test, after)
     note = f" (expected: {reason})" if reason else ""
     print(f"  {before} -> {after}: {test}{note}")
     if before == "passed" and not reason:
@@ -159,9 +175,14 @@ def conclude(problems: Sequence[str], logs: pathlib.Path) -> None:
   say("The fork loses no test that is not listed as expected")
 
 
+def check_list() -> None:
+  """Reads the list early, so that a mistake in it does not cost a run."""
+  _expected()
+
+
 def compare(files: Sequence[pathlib.Path], tree: pathlib.Path | None) -> None:
   """Lists each difference, and fails if the fork loses a test unexpectedly."""
-  _expected()  # A mistake in the list should not cost a run.
+  check_list()
   problems = []
   for file in files:
     say(f"Running {file.name} on stock JAX and on the fork")

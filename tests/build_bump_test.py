@@ -35,7 +35,7 @@ class BumpTest(ProjectTestCase):
   def test_names_a_patch_that_the_release_contains(self):
     self.release("1.3.0", CORE.replace("v5 = 5", "v5 = -5"))
     self.assertIn("Dropped negate-v5.patch", self.call("bump.start('1.3.0')"))
-    self.assertEqual(self.snapshot()["series"], b"negate-v20.patch\n")
+    self.assertEqual(self.snapshot()["series"], b"# Signs\nnegate-v20.patch\n")
 
   def test_conflict_stops_and_can_be_continued(self):
     said = self.conflict()
@@ -58,6 +58,35 @@ class BumpTest(ProjectTestCase):
     self.git("add", "jax/core.py")
     self.assertIn("conflict markers", self.call("bump.resume()", fails=True))
     self.assertEqual(self.snapshot(), self.before)
+
+  def test_conflict_shows_the_old_release(self):
+    self.conflict()
+    self.assertRegex(
+      self.core(), r"<<< .*\nv20 = 21\n\|+ .*\nv20 = 20\n=+\nv20 = -20\n>>>"
+    )
+
+  def test_marker_of_the_old_release_is_not_exported(self):
+    self.conflict()
+    lines = self.core().splitlines(keepends=True)
+    kept = (line for line in lines if not line.startswith(("<", "=", ">")))
+    (self.tree / "jax" / "core.py").write_text("".join(kept))
+    self.git("add", "jax/core.py")
+    self.assertIn("conflict markers", self.call("bump.resume()", fails=True))
+
+  def test_ends_with_the_files_that_name_the_old_release(self):
+    (self.root / "stale.md").write_text("It is based on JAX 1.2.3.")
+    (self.root / "others.md").write_text("1.2.34, 11.2.3, 0.1.2.3 and 1x2x3")
+    self.run_command("git", "init")
+    self.run_command("git", "add", "stale.md", "others.md", "jaxmpi", self.pin)
+    (self.root / "untracked.md").write_text("1.2.3")
+    self.release("1.3.0")
+    listing = "These files still name JAX 1.2.3:\n  stale.md\n"
+    bump = "cli.check_patches = lambda: None; cli.bump_start('1.3.0')"
+    self.assertEndsWith(self.call(bump), listing)
+    self.assertNotIn("still name", self.call(bump))
+
+  def test_lists_no_files_outside_a_checkout(self):
+    self.assertEmpty(self.call("bump.list_mentions('1.0.0')"))
 
   def test_abort(self):
     core = self.core()

@@ -82,12 +82,17 @@ class ProjectTestCase(absltest.TestCase):
     files = {
       "jax/__init__.py": (
         "import jax._src.util, jax._src.interpreters.partial_eval\n"
+        "import jax._src.config, jax._src.tree_util\n"
         "def clear_caches(): pass\n"
       ),
       "jax/_src/interpreters/partial_eval.py": (
         "class DynamicJaxprTrace:\n  def __init__(self, debug_info): pass\n"
       ),
       "jax/core.py": core,
+      "jax/_src/config.py": (
+        "old_flag = True\ndef bool_state(name, default, help): return default\n"
+      ),
+      "jax/_src/tree_util.py": "",
       "jax/_src/util.py": "",
       "jax/version.py": _VERSION.format(version),
       "pyproject.toml": _PYPROJECT,
@@ -123,7 +128,7 @@ class ProjectTestCase(absltest.TestCase):
     """Runs a step without the set-up that its make target would do first."""
     code = (
       "import sys; sys.path.insert(0, 'build')\n"
-      "import backend, bump, downstream_tests, patch_tests, project\n"
+      "import backend, bump, cli, downstream_tests, patch_tests, project\n"
       "import upstream_tests, wheels\n"
       f"with project.reporting(): {statement}"
     )
@@ -137,7 +142,7 @@ class ProjectTestCase(absltest.TestCase):
     self.assertIn(old, path.read_text())
     path.write_text(path.read_text().replace(old, new))
 
-  def commit(self, number, test="tests/core_test.py::test_it"):
+  def commit(self, number, test="tests/core_test.py::test_it", topic="Signs"):
     """Commits `Negate vN`, a patch with a whole header."""
     line = f"\nv{number} = "
     self.edit(self.tree / "jax" / "core.py", line, f"{line}-")
@@ -145,7 +150,7 @@ class ProjectTestCase(absltest.TestCase):
       "commit",
       "-am",
       f"Negate v{number}\n\nWhy.\n\nSymptom: v{number} is <wrong> | bad\n"
-      f"Test: {test}\nDrop when: that test passes on stock JAX",
+      f"Topic: {topic}\nTest: {test}\nStatus: fork only: it is a toy",
     )
 
   def make_series(self, *numbers):

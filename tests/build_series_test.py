@@ -15,7 +15,9 @@ class SeriesTest(ProjectTestCase, parameterized.TestCase):
 
   def test_round_trip_is_exact(self):
     before = self.snapshot()
-    self.assertEqual(before["series"], b"negate-v20.patch\nnegate-v5.patch\n")
+    self.assertEqual(
+      before["series"], b"# Signs\nnegate-v20.patch\nnegate-v5.patch\n"
+    )
     self.assertStartsWith(self.first.read_text(), "Subject: [PATCH] Negate v20")
     self.assertNotRegex(self.first.read_text(), r"(?m)^(index|From|Date)")
     shutil.rmtree(self.tree)
@@ -58,11 +60,29 @@ class SeriesTest(ProjectTestCase, parameterized.TestCase):
   def test_table_of_symptoms_is_written_and_checked(self):
     page = self.root / "docs" / "patches.md"
     self.assertIn(
-      r"| v5 is \<wrong> \| bad | [Negate v5](../patches/negate-v5.patch) |",
+      r"| v5 is \<wrong> \| bad | [Negate v5](../patches/negate-v5.patch) "
+      "| fork only |",
       page.read_text(),
     )
     self.edit(self.first, "v20 is", "v20 was")
     self.assertIn("docs/patches.md", self.job("check-export", fails=True))
+
+  def test_series_and_table_are_grouped_by_topic(self):
+    self.commit(12, topic="Dozens")
+    self.job("export")
+    self.assertEqual(
+      self.series.read_text(),
+      "# Signs\nnegate-v20.patch\nnegate-v5.patch\n\n"
+      "# Dozens\nnegate-v12.patch\n",
+    )
+    self.assertRegex(
+      (self.root / "docs" / "patches.md").read_text(),
+      "(?s)### Signs\n.*v20 is.*v5 is.*### Dozens\n.*v12 is",
+    )
+
+  def test_export_warns_of_a_missing_field(self):
+    self.edit(self.first, "Topic: Signs\n", "")
+    self.assertIn("negate-v20.patch has no `Topic:` line", self.job("export"))
 
   def test_check_finds_a_patch_that_export_would_change(self):
     self.edit(self.first, "@@ -21,7 +21,7 @@", "@@ -20,7 +20,7 @@")

@@ -1,7 +1,6 @@
 """Calls of compiled programs that have effects."""
 
 import contextlib
-import threading
 from concurrent import futures
 
 import jax
@@ -27,21 +26,26 @@ class StepEffect(effects.Effect):
 effects.ordered_effects.add_type(StepEffect)
 effects.shardable_ordered_effects.add_type(StepEffect)
 effects.lowerable_effects.add_type(StepEffect)
-STEP = StepEffect()
+STEP, OTHER_STEP = StepEffect(), StepEffect()
 
 
-def step_lowering(ctx, x):
+def step_lowering(ctx, x, *, effect):
   ctx.set_tokens_out(ctx.tokens_in)
   return [x]
 
 
 step_p = core.Primitive("step")
-step_p.def_effectful_abstract_eval(lambda x: (x, {STEP}))
+step_p.def_effectful_abstract_eval(lambda x, effect: (x, {effect}))
 mlir.register_lowering(step_p, step_lowering)
 
 
-def step(x):
-  return step_p.bind(x) + 1
+def step(x, effect=STEP):
+  return step_p.bind(x, effect=effect) + 1
+
+
+def bad_call(x):
+  # The handler is there, but it expects other operands.
+  return jax.ffi.ffi_call("lapack_sgetrf_ffi", jax.typeof(x))(x)
 
 
 @jax.jit
@@ -54,8 +58,11 @@ def slowly(x):
 @jax.jit
 def failing(x):
   """Returns an array whose computation fails after the call has returned."""
-  # The handler is there, but it expects other operands.
-  return jax.ffi.ffi_call("lapack_sgetrf_ffi", jax.typeof(x))(slowly(x))
+  return bad_call(slowly(x))
+
+
+def step_that_fails_at_2(x):
+  return step(lax.cond(x == 2, bad_call, lambda x: x, x))
 
 
 class EffectTestCase(jtu.JaxTestCase):
@@ -93,10 +100,6 @@ class HostMemoryTest(EffectTestCase):
     self.assertLog(range(3))
 
 
-def compiled(f):
-  return jax.jit(f).lower(1.0).compile()
-
-
 def in_scan(f):
   return lambda x: lax.scan(lambda c, _: (f(c), None), x, length=1)[0]
 
@@ -105,16 +108,71 @@ class DebugNansTest(EffectTestCase):
   def test_effect_runs_once(self):
     f = jax.jit(lambda x: jnp.log(self.record(x)))
     with jax.debug_nans(True):
-      with self.assertRaisesRegex(FloatingPointError, "nan.*disable_jit"):
+      with self.assertRaisesRegex(FloatingPointError, "encountered in log"):
         f(-1.0)
     self.assertLog([-1])
+
+  def test_operation_in_an_inner_jit_is_named(self):
+    inner = jax.jit(lambda x: jnp.log(self.record(x)))
+    with jax.debug_nans(True):
+      with self.assertRaisesRegex(FloatingPointError, "encountered in log"):
+        jax.jit(lambda x: inner(x - 1) + 1)(0.0)
+    self.assertLog([-1])
+
+  def test_operation_that_needs_the_result_of_an_effect(self):
+    def read():
+      self.log.append("read")
+      return np.float32(-1)
+
+    f = jax.jit(lambda: jnp.log(io_callback(read, jnp.float32(0))))
+    with jax.debug_nans(True):
+      with self.assertRaisesRegex(FloatingPointError, "nan.*disable_jit"):
+        f()
+    self.assertLog(["read"])
+
+  def test_ref_is_not_written_twice(self):
+    @jax.jit
+    def f(ref, x):
+      self.log.append("traced")
+      ref[...] += 1
+      return jnp.log(x)
+
+    with jax.debug_nans(True):
+      with self.assertRaisesRegex(FloatingPointError, "encountered in log"):
+        f(jax.new_ref(jnp.float32(0)), -1.0)
+    self.assertLog(["traced"])
+
+  @parameterized.parameters(
+    lambda: jax.debug.callback(lambda: None),
+    lambda: jax.debug.callback(lambda: None, ordered=True),
+    lambda: lax.dce_sink(jnp.ones(2)),
+  )
+  def test_harmless_effect_lets_the_function_run_again(self, effect):
+    @jax.jit
+    def f(x):
+      self.log.append("run")
+      effect()
+      return jnp.log(x)
+
+    with jax.debug_nans(True):
+      with self.assertRaisesRegex(FloatingPointError, "encountered in log"):
+        f(-1.0)
+    self.assertLog(["run"] * 2)
+
+  def test_after_calls_on_the_fast_path(self):
+    f = jax.jit(lambda x: jnp.log(step(x)))
+    for _ in range(3):
+      f(1.0)
+    with jax.debug_nans(True):
+      with self.assertRaisesRegex(FloatingPointError, "side effects"):
+        f(-2.0)
 
   @parameterized.product(
     [
       dict(check=jax.debug_nans, bad=-1.0),
       dict(check=jax.debug_infs, bad=0.0),
     ],
-    wrap=[jax.jit, compiled, in_scan, lambda f: jax.jit(jax.jit(f))],
+    wrap=[jax.jit, in_scan, lambda f: jax.jit(jax.jit(f))],
     ordered=[True, False],
   )
   def test_later_call(self, check, bad, wrap, ordered):
@@ -128,11 +186,11 @@ class DebugNansTest(EffectTestCase):
 
   def test_donated_argument(self):
     f = jax.jit(lambda x: jnp.log(self.record(x)), donate_argnums=0)
-    with jax.debug_nans(True):
+    with jax.debug_infs(True):
       f(jnp.float32(1))
-      with self.assertRaisesRegex(FloatingPointError, "side effects"):
-        f(jnp.float32(-1))
-    self.assertLog([1, -1])
+      with self.assertRaisesRegex(FloatingPointError, "inf"):
+        f(jnp.float32(0))
+    self.assertLog([1, 0])
 
   def test_backward_pass(self):
     @jax.custom_vjp
@@ -149,16 +207,6 @@ class DebugNansTest(EffectTestCase):
     with jax.debug_nans(True), self.assertRaises(FloatingPointError):
       jax.vmap(f)(jnp.array([-1.0]))
     self.assertLog([-1])
-
-  def test_function_of_a_token(self):
-    @jax.jit
-    def f(x, token):
-      self.log.append("traced")
-      return jnp.log(x), token
-
-    with jax.debug_nans(True), self.assertRaises(FloatingPointError):
-      f(-1.0, lax.create_token())
-    self.assertLog(["traced"])
 
   def test_function_with_a_local_ref_names_the_operation(self):
     @jax.jit
@@ -179,6 +227,14 @@ class DebugNansTest(EffectTestCase):
     self.assertLog([-1])
 
 
+def warm(f, *args):
+  """`jit(f)`, after the two calls that put it on the fast path."""
+  f = jax.jit(lambda *args, f=f: f(*args))
+  for _ in range(2):
+    f(*args)
+  return f
+
+
 class FastPathTest(EffectTestCase):
   @contextlib.contextmanager
   def assertPythonCalls(self, expected):
@@ -187,10 +243,9 @@ class FastPathTest(EffectTestCase):
     self.assertEqual(count(), expected)
 
   def test_takes_fast_path(self):
-    f = jax.jit(self.record)
-    with self.assertPythonCalls(1):
-      self.assertEqual([int(f(i)) for i in range(5)], list(range(5)))
-    self.assertLog(range(5))
+    f = warm(step, 0)
+    with self.assertPythonCalls(0):
+      self.assertEqual([int(f(i)) for i in range(3)], [1, 2, 3])
 
   def test_compiled_function(self):
     f = jax.jit(step).lower(0).compile()
@@ -198,47 +253,75 @@ class FastPathTest(EffectTestCase):
       self.assertEqual([int(f(i)) for i in range(3)], [1, 2, 3])
     self.assertEqual(count(), 1)
 
-  def test_unordered_effect_stays_on_python_path(self):
-    f = jax.jit(lambda x: step(self.record(x, ordered=False)))
-    with self.assertPythonCalls(3):
-      for i in range(3):
+  def test_staged_call(self):
+    jaxpr = jax.make_jaxpr(jax.jit(lambda x: step(x)))(0)
+    with self.assertPythonCalls(1):
+      ys = [core.eval_jaxpr(jaxpr, (), i)[0] for i in range(3)]
+    self.assertEqual([int(y) for y in ys], [1, 2, 3])
+
+  @parameterized.parameters(False, True)
+  def test_callback_stays_on_python_path(self, ordered):
+    f = jax.jit(lambda x: step(self.record(x, ordered)))
+    with self.assertPythonCalls(4):
+      for i in range(4):
         f(i)
-    self.assertLog(range(3))
+    self.assertLog(range(4))
+
+  def test_pure_signature_keeps_its_own_path(self):
+    def f(x, ordered):
+      return step(x) if ordered else lax.cond(x == 2, bad_call, lambda x: x, x)
+
+    def error_class(f):
+      f(0.0, False)
+      with self.assertRaises(Exception) as caught:
+        f(2.0, False).block_until_ready()
+      return type(caught.exception)
+
+    mixed = jax.jit(f, static_argnums=1)
+    for _ in range(3):
+      mixed(0.0, True)
+    pure = jax.jit(lambda *args: f(*args), static_argnums=1)
+    self.assertIs(error_class(mixed), error_class(pure))
+
+  def test_under_transformations(self):
+    f = warm(step, 0)
+    self.assertEqual(jax.jit(lambda x: f(x) + f(0))(3), 5)
+    self.assertEqual(jax.make_jaxpr(lambda: f(0))().effects, {STEP})
 
   def test_arguments_and_results(self):
     table = jnp.arange(100)
 
-    @jax.jit
     def f(unused, x, key):
-      return {"key": key, "none": None, "y": table[self.record(x)]}
+      return {"key": key, "none": None, "y": table[step(x)]}
 
     key = jax.random.key(0)
-    with self.assertPythonCalls(1):
+    f = warm(f, 0.5, 0, key)
+    with self.assertPythonCalls(0):
       outs = [f(0.5, i, key) for i in range(3)]
-    expected = [{"key": key, "none": None, "y": i} for i in range(3)]
+    expected = [{"key": key, "none": None, "y": i + 1} for i in range(3)]
     self.assertEqual(outs, expected)
 
   def test_no_arguments_and_no_results(self):
-    note = lambda: self.log.append(0)
-    f = jax.jit(lambda: io_callback(note, None, ordered=True))
-    with self.assertPythonCalls(1):
-      self.assertEqual([f(), f(), f()], [None] * 3)
-    self.assertLog([0] * 3)
+    def f():
+      step(0)
+
+    f = warm(f)
+    with self.assertPythonCalls(0):
+      self.assertIsNone(f())
 
   def test_donation(self):
     f = jax.jit(step, donate_argnums=0)
-    xs = [f(jnp.zeros(3))]
+    xs = [f(f(jnp.zeros(3)))]
     with self.assertPythonCalls(0):
       for _ in range(3):
         xs.append(f(xs[-1]))
     self.assertEqual([x.is_deleted() for x in xs], [True] * 3 + [False])
-    self.assertArraysEqual(xs[-1], jnp.full(3, 4.0))
+    self.assertArraysEqual(xs[-1], jnp.full(3, 5.0))
 
   def pending_step(self):
     """Starts STEP on the fast path, and returns its unfinished result."""
-    f = jax.jit(step)
     x = jnp.float32(0)
-    f(slowly(x))
+    f = warm(step, slowly(x))
     with self.assertPythonCalls(0):
       return f(slowly(x))
 
@@ -247,111 +330,125 @@ class FastPathTest(EffectTestCase):
     jax.effects_barrier()
     self.assertTrue(y.is_ready())
 
-  @parameterized.product(device=[0, 1], warm=[False, True])
-  def test_next_call_waits(self, device, warm):
-    g = jax.jit(lambda x: step(x))
+  @parameterized.product(device=[0, 1], fast=[False, True])
+  def test_next_call_waits(self, device, fast):
     x = jax.device_put(0.0, jax.devices()[device])
-    if warm:
-      g(x)
+    g = warm(step, x) if fast else jax.jit(lambda x: step(x))
     y = self.pending_step()
-    with self.assertPythonCalls(0 if warm else 1):
+    with self.assertPythonCalls(0 if fast else 1):
       g(x).block_until_ready()
     self.assertTrue(y.is_ready())
 
-  def test_mixed_with_python_path(self):
-    fast = jax.jit(self.record)
-    slow = jax.jit(lambda x, token: (self.record(x), token))
-    token = lax.create_token()
-    with self.assertPythonCalls(1 + 4):
-      for i in range(0, 12, 3):
-        fast(i)
-        fast(i + 1)
-        slow(i + 2, token)
-    self.assertLog(range(12))
-
   def test_after_barrier(self):
-    f = jax.jit(self.record)
-    with self.assertPythonCalls(1):
-      for i in range(3):
-        f(i)
-        self.assertLog(range(i + 1))
+    f = warm(step, 0)
+    jax.effects_barrier()
+    with self.assertPythonCalls(0):
+      self.assertEqual(int(f(1)), 2)
 
-  def test_after_clear_caches(self):
-    f = jax.jit(self.record)
-    with self.assertPythonCalls(2):
-      for i in range(6):
-        if i == 3:
-          jax.clear_caches()
-        f(i)
-    self.assertLog(range(6))
+  @parameterized.parameters(
+    lambda f: jax.clear_caches(), lambda f: f.clear_cache()
+  )
+  def test_clearing_caches_traces_again(self, clear):
+    scale = 1
+    f = warm(lambda x: step(x) * scale, 0)
+    scale = 2
+    clear(f)
+    self.assertEqual([int(f(0)) for _ in range(3)], [2] * 3)
 
   def test_two_effects_keep_their_own_tokens(self):
-    both, one = jax.jit(lambda x: step(self.record(x))), jax.jit(self.record)
+    both = warm(lambda x: step(step(x), OTHER_STEP), 0)
+    one = warm(step, 0)
     tokens = dispatch.runtime_tokens.current_tokens
-    with self.assertPythonCalls(2):
-      for i in range(0, 6, 2):
-        before = tokens.get(STEP)
-        self.assertEqual(int(both(i)), i + 1)
-        after = tokens[STEP]
-        one(i + 1)
-        self.assertIsNot(after, before)
-        self.assertIs(tokens[STEP], after)
-    self.assertLog(range(6))
+    with self.assertPythonCalls(0):
+      before = dict(tokens)
+      both(0)
+      after = dict(tokens)
+      one(0)
+    self.assertIsNot(after[OTHER_STEP], before[OTHER_STEP])
+    self.assertIs(tokens[OTHER_STEP], after[OTHER_STEP])
+    self.assertIsNot(tokens[STEP], after[STEP])
 
   def test_devices_take_turns(self):
     devices = jax.devices()[:2]
     both = NamedSharding(jtu.create_mesh((2,), ("i",)), P())
     places = [both, both, *devices, *devices] * 2
     xs = [jax.device_put(np.int32(i), d) for i, d in enumerate(places)]
-    f = jax.jit(self.record)
+    f = warm(step, 0)
     with self.assertPythonCalls(3):
       ys = [f(x) for x in xs]
     self.assertEqual([y.devices() for y in ys], [x.devices() for x in xs])
-    self.assertLog(range(len(xs)))
+    self.assertEqual([int(y) for y in ys], list(range(1, len(xs) + 1)))
 
-  def test_two_threads_keep_their_own_order(self):
-    f = jax.jit(self.record)
-    f(0)
-    self.assertLog([0])
-    in_step = threading.Barrier(2, timeout=60)
+  def test_thread_has_its_own_token(self):
+    f = warm(step, 0)
+    ours = dispatch.runtime_tokens.current_tokens[STEP]
 
-    def run(values):
-      for value in values:
-        in_step.wait()
-        f(value)
-      self.assertLen(dispatch.runtime_tokens.current_tokens, 1)
+    def run():
+      f(0)
+      return dispatch.runtime_tokens.current_tokens[STEP]
+
+    with self.assertPythonCalls(0), futures.ThreadPoolExecutor(1) as pool:
+      self.assertIsNot(pool.submit(run).result(), ours)
+    self.assertIs(dispatch.runtime_tokens.current_tokens[STEP], ours)
+
+
+class FailureTest(EffectTestCase):
+  """A failure is the same on the fast path as on the Python path."""
+
+  def assertFailsAt2(self, f):
+    for i in range(4):
+      f(float(i % 2))
+    with self.assertRaises(jax.errors.JaxRuntimeError):
+      jax.block_until_ready(f(2.0))
+    # If the call ran asynchronously, its token has failed too.
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
       jax.effects_barrier()
+    self.assertEqual(jax.tree.leaves(f(3.0)), [4])
+    jax.effects_barrier()
 
-    up, down = list(range(1, 50)), list(range(-1, -50, -1))
-    with self.assertPythonCalls(0), futures.ThreadPoolExecutor(2) as pool:
-      list(pool.map(run, [up, down]))
-    self.assertEmpty(dispatch.runtime_tokens.current_tokens)
-    self.assertEqual([x for x in self.log if x > 0], up)
-    self.assertEqual([x for x in self.log if x < 0], down)
-
-  def test_after_an_exception_in_a_callback(self):
+  def test_callback(self):
     def check(x):
       if int(x) == 2:
         raise KeyError("refused")
-      self.log.append(int(x))
 
-    f = jax.jit(lambda x: io_callback(check, None, x, ordered=True))
-    with self.assertPythonCalls(1):
-      f(0)
-      f(1)
-      with self.assertLogs(level="ERROR"):
-        with self.assertRaisesRegex(Exception, "refused"):
-          f(2)
-          jax.effects_barrier()
-      f(3)
-    self.assertLog([0, 1, 3])
+    f = jax.jit(lambda x: io_callback(check, None, x, ordered=True) or x + 1)
+    with self.assertLogs(level="ERROR"):
+      self.assertFailsAt2(f)
+
+  @jtu.run_on_devices("cpu")
+  def test_foreign_call(self):
+    self.assertFailsAt2(jax.jit(step_that_fails_at_2))
+
+  @jtu.run_on_devices("cpu")
+  def test_foreign_call_in_a_staged_call(self):
+    jaxpr = jax.make_jaxpr(jax.jit(step_that_fails_at_2))(0.0)
+    self.assertFailsAt2(lambda x: core.eval_jaxpr(jaxpr, (), x))
+
+  @jtu.run_on_devices("cpu")
+  def test_foreign_call_in_a_compiled_function(self):
+    self.assertFailsAt2(jax.jit(step_that_fails_at_2).lower(0.0).compile())
+
+  def test_buffer_donated_twice(self):
+    f = jax.jit(lambda x, y: (step(x), y + 1), donate_argnums=(0, 1))
+    for _ in range(3):
+      x, _ = f(jnp.zeros(2), jnp.zeros(2))
+    with self.assertRaises(jax.errors.JaxRuntimeError):
+      f(x, x)
+
+  def test_error_while_tracing_keeps_its_class(self):
+    def f(x):
+      if x.ndim:
+        raise ValueError("INTERNAL: only scalars")
+      return step(x)
+
+    with self.assertRaisesRegex(ValueError, "only scalars"):
+      warm(f, 0)(np.zeros(2))
 
   @parameterized.parameters(False, True)
   @jtu.run_on_devices("cpu")
-  def test_next_call_raises_a_late_failure_once(self, warm):
-    f, x = jax.jit(lambda x: step(x)), jnp.float32(0)
-    if warm:
-      f(x)
+  def test_next_call_raises_a_late_failure_once(self, fast):
+    x = jnp.float32(0)
+    f = warm(step, x) if fast else jax.jit(lambda x: step(x))
     f(failing(x))
     with self.assertRaises(jax.errors.JaxRuntimeError):
       f(x)
@@ -360,8 +457,8 @@ class FastPathTest(EffectTestCase):
 
   @jtu.run_on_devices("cpu")
   def test_failure_stays_in_its_thread(self):
-    f, x = jax.jit(step), jnp.float32(0)
-    f(x)
+    x = jnp.float32(0)
+    f = warm(step, x)
     f(failing(x))
     with futures.ThreadPoolExecutor(1) as pool:
       self.assertEqual(pool.submit(f, x).result(), 1)

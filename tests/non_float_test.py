@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax._src import test_util as jtu
-from jax.experimental.ode import odeint
 
 jax.config.parse_flags_with_absl()
 
@@ -16,15 +15,7 @@ def cube_and(discrete):
   return f
 
 
-def at_time_one(field, *args):
-  return odeint(field, 1.0, jnp.array([0.0, 1.0]), *args)[1]
-
-
 class NonFloatTest(jtu.JaxTestCase):
-  def assertDecaySlope(self, actual, n):
-    """Compares with d/dk exp(-k n) at k = 1/4."""
-    np.testing.assert_allclose(actual, -n * np.exp(-n / 4), rtol=1e-3)
-
   def test_integer_output_of_custom_vjp_feeds_callback(self):
     def f(x):
       y, n = cube_and(jnp.int32)(x)
@@ -66,19 +57,21 @@ class NonFloatTest(jtu.JaxTestCase):
     self.assertAllClose(of_sum, jnp.ones(3))
     self.assertEqual((of_flag.shape, of_flag.dtype), ((3, 3), jax.float0))
 
-  def test_odeint_with_integer_argument(self):
-    field = lambda y, t, p: -p["k"] * p["n"].astype(y.dtype) * y
-    f = lambda k: at_time_one(field, {"k": k, "n": jnp.int32(3)})
-    self.assertDecaySlope(jax.grad(f)(0.25), 3)
+  def test_integer_output_of_custom_vjp_as_a_scan_carry(self):
+    def f(x):
+      def step(carry, _):
+        y, n = cube_and(jnp.int32)(carry[0])
+        return (y, carry[1] + n), None
 
-  def test_closure_convert_hoists_traced_integer(self):
-    f = lambda k, n: at_time_one(lambda y, t: -k * n.astype(y.dtype) * y)
-    self.assertDecaySlope(jax.grad(jax.jit(f))(0.25, 3), 3)
+      y, n = jax.lax.scan(step, (x, jnp.int32(0)), length=2)[0]
+      return y * n.astype(y.dtype)
 
-  def test_closure_convert_hoists_batched_constant(self):
-    f = lambda k, n: at_time_one(lambda y, t: -k * n * y)
-    total = lambda k: jax.vmap(f, (None, 0))(k, jnp.full(2, 3.0)).mean()
-    self.assertDecaySlope(jax.grad(total)(0.25), 3)
+    self.assertEqual(jax.grad(f)(jnp.float32(2)), 9 * 2**8 * (2 + 8))
+
+  def test_jacobian_of_floats_keeps_the_dtype_of_its_leaf(self):
+    f = lambda x: x.astype(jnp.float32) ** 2
+    jacobian = jax.jacrev(f)(jnp.float16(3))
+    self.assertEqual((jacobian, jacobian.dtype), (6, jnp.float16))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """JAX rebuilds a user's pytree only around arrays and tracers."""
 
 import dataclasses
+from collections import OrderedDict
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -316,6 +317,127 @@ class PytreePlaceholdersTest(jtu.JaxTestCase):
   def test_custom_root_under_vmap(self):
     slopes = jax.vmap(jax.grad(total(root)))(stacked(box()))
     self.assertBox(slopes, np.full((3, 2), 3))
+
+  def test_result_paths(self):
+    traced = jax.jit(lambda b: {"k": triple(b)}).trace(box(Field))
+    self.assertEqual(traced.jaxpr.debug_info.result_paths, ("result['k'].v",))
+
+  def test_lower_pmap(self):
+    lowered = jax.pmap(triple).lower(Box(jnp.ones((1, 2))))
+    self.assertEqual(lowered.in_tree, jax.tree.structure(((box(),), {})))
+
+
+class Point(NamedTuple):
+  v: Any
+
+
+@partial(jax.tree_util.register_dataclass, data_fields=["v"], meta_fields=["n"])
+@dataclasses.dataclass
+class Shown:
+  v: Any
+  n: int = 7
+
+  def __repr__(self):
+    return f"<{self.n} of {self.v}>"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Vector:
+  """Checks the shape of an array, and lets any other leaf through."""
+
+  v: Any
+
+  def __post_init__(self):
+    if isinstance(self.v, (jax.Array, np.ndarray)):
+      assert self.v.ndim == 1
+
+
+@jax.tree_util.register_pytree_node_class
+class Tagged:
+  """Its metadata is computed from its leaf."""
+
+  def __init__(self, v):
+    self.v = v
+
+  def tree_flatten(self):
+    return (self.v,), isinstance(self.v, float)
+
+  @classmethod
+  def tree_unflatten(cls, _, children):
+    return cls(*children)
+
+
+class AnyLeafTest(jtu.JaxTestCase):
+  """Classes that accept any leaf behave as they do on stock JAX."""
+
+  @parameterized.parameters(
+    (Point, "Point(v=float32[2])"),
+    (Shown, "<7 of float32[2]>"),
+    (lambda v: OrderedDict(v=v), repr(OrderedDict(v="float32[2]"))),
+  )
+  def test_error_uses_the_repr_of_the_class(self, cls, text):
+    f = jax.custom_jvp(lambda v: cls(v))
+    f.defjvp(lambda xs, ts: (xs[0], ts[0]))
+    with self.assertRaises(TypeError) as caught:
+      jax.jvp(jax.jit(f), (jnp.ones(2),), (jnp.ones(2),))
+    self.assertIn(text.replace("'", ""), str(caught.exception))
+
+  def test_error_names_the_field_of_a_class_that_checks_shapes(self):
+    with self.assertRaisesRegex(ValueError, r"out_axes\.v, got axis"):
+      jax.vmap(Vector, out_axes=None)(jnp.ones((3, 2)))
+
+  def test_prefix_spelled_with_the_class(self):
+    with self.assertRaisesRegex(ValueError, r"(?s)in_axes\[0\]\.v\n.*list"):
+      jax.vmap(triple, (Point([0]),))(box(Point))
+
+  def test_metadata_computed_from_the_leaves(self):
+    out = lax.cond(True, lambda: Tagged(1.0), lambda: Tagged(jnp.float32(2)))
+    self.assertEqual(out.v, 1)
+    out, _ = lax.scan(lambda c, _: (triple(c), None), Tagged(1.0), length=2)
+    self.assertEqual(out.v, 9)
+
+  def test_cotangent_with_metadata_computed_from_the_leaves(self):
+    f = jax.custom_vjp(lambda x, t: x * t.v)
+    f.defvjp(lambda x, t: (x * t.v, t.v), lambda v, ct: (ct * v, Tagged(ct)))
+    self.assertEqual(jax.grad(f)(2.0, Tagged(3.0)), 3)
+
+  def test_args_info_of_every_stage(self):
+    traced = jax.jit(triple).trace(box(Point))
+    lowered = traced.lower()
+    for stage in traced, traced.lojax, lowered, lowered.compile():
+      self.assertEqual(stage.args_info[0][0].v.shape, (2,))
+
+  def test_stages_can_be_built_from_args_info(self):
+    lowered = jax.jit(triple, donate_argnums=0).lower(box(Point))
+    copy = jax.stages.Lowered(
+      lowered._lowering, lowered.args_info, lowered.out_tree
+    )
+    copy.args_info = lowered.args_info
+    self.assertEqual(copy.donate_argnums, (0,))
+    self.assertEqual(copy.compile()(box(Point)).v.tolist(), [9, 12])
+
+  def test_serialized_tree_combines_with_others(self):
+    compiled = jax.jit(triple).lower(box(Point)).compile()
+    _, in_tree, _ = serialize_executable.serialize(compiled)
+    pair = jax.tree_util.treedef_tuple([in_tree, jax.tree.structure(0)])
+    self.assertEqual(pair.num_leaves, 2)
+
+  def test_jvp_of_custom_vmap(self):
+    f = jax.custom_batching.sequential_vmap(triple)
+    _, tangent = jax.vmap(lambda p: jax.jvp(f, (p,), (p,)))(box(Shown))
+    self.assertEqual(tangent.v.tolist(), [9, 12])
+
+  def test_custom_root_of_a_namedtuple(self):
+    def cube_root(a):
+      return lax.custom_root(
+        lambda y: Point(y.v**3 - a),
+        Point(1.0),
+        lambda *_: Point(jnp.cbrt(a)),
+        lambda g, y: Point(y.v / g(Point(1.0)).v),
+      ).v
+
+    self.assertAllClose(jax.grad(cube_root)(8.0), 1 / 12, rtol=1e-5)
 
 
 if __name__ == "__main__":

@@ -66,10 +66,23 @@ class StopGradientTest(jtu.JaxTestCase):
     self.assertEqual(f(Boxed(jnp.float32(5))).value, 5)
 
   @parameterized.parameters(False, True)
-  def test_ref_is_refused(self, staged):
+  def test_tree_that_holds_a_ref(self, staged):
+    count = jax.new_ref(jnp.float32(0))
+    f = lambda w: w * lax.stop_gradient({"w": w, "count": count})["w"]
+    self.assertEqual(jax.grad(jax.jit(f) if staged else f)(3.0), 3)
+
+  def test_stopped_ref_is_the_same_memory(self):
+    ref = jax.new_ref(jnp.float32(0))
+    lax.stop_gradient(ref)[...] = jnp.float32(4)
+    self.assertEqual(ref[...], 4)
+
+  def test_staged_use_of_a_stopped_ref_is_explained(self):
     f = lambda x: lax.stop_gradient({"state": jax.new_ref(x)})["state"][...]
     with self.assertRaisesRegex(TypeError, r"stop_gradient\(ref\[...\]\)"):
-      (jax.jit(f) if staged else f)(1.0)
+      jax.jit(f)(1.0)
+
+  def test_derivative_of_a_linear_function_is_still_stopped(self):
+    self.assertEqual(jax.grad(lambda x: x + 3 * lax.stop_gradient(x))(1.0), 1)
 
   def test_transpose_is_the_identity(self):
     f = lambda x: 3 * lax.stop_gradient(x)

@@ -5,14 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
-from jax._src import core
+from jax._src import config
 from jax._src import test_util as jtu
-from jax._src.interpreters import partial_eval as pe
 from jax.custom_derivatives import SymbolicZero, linear_call, zero_from_primal
-from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
-from jax.scipy.sparse.linalg import cg
 
 jax.config.parse_flags_with_absl()
 
@@ -32,7 +29,7 @@ def scale(x, gain):
 
 scale.defvjp(lambda x, gain: (x * gain, gain), lambda k, ct: (k * ct, None))
 
-# Its transpose rule takes no symbolic zero, as some of Equinox's do not.
+# Its transpose rule takes no symbolic zero, like many outside JAX.
 double_p = Primitive("double")
 double = double_p.bind
 double_p.def_impl(lambda x: 2 * x)
@@ -118,6 +115,42 @@ class SymbolicZerosTest(jtu.JaxTestCase):
     f.defjvp(lambda p, t: (p[0], 7 * t[0]))
     self.assertSlope(f, 3.0, 7)
 
+  def test_defjvps_with_no_rule_at_all(self):
+    f = jax.custom_jvp(lambda x: jnp.round(x))
+    f.defjvps(None)
+    self.assertSlope(lambda x: x * f(x), 3.25, 3)
+
+  @parameterized.named_parameters(
+    ("bare", lambda f: f),
+    ("jit", jax.jit),
+    ("remat", jax.checkpoint),
+    ("vmap", lambda f: jax.vmap(f, (None, 0))),
+  )
+  def test_defjvps_broadcasts_the_rules_that_are_left(self, wrap):
+    f = jax.custom_jvp(lambda a, b: a - b)
+    f.defjvps(lambda t, *_: t, lambda t, *_: -t)
+    self.assertSlope(lambda a: wrap(f)(a, jnp.ones((2, 3))).sum(), 1.0, 6)
+
+  def test_defjvps_still_refuses_a_wrong_shape(self):
+    f = jax.custom_jvp(lambda a, b: a * b)
+    f.defjvps(lambda t, *_: t.sum(), lambda t, *_: t.sum())
+    x = jnp.ones(2)
+    with self.assertRaisesRegex(TypeError, "corresponding shapes and dtypes"):
+      jax.jvp(f, (x, x), (x, x))
+
+  def test_defjvps_leaves_the_symbolic_zeros_flag_off(self):
+    f = jax.custom_jvp(lambda a, b: a - b)
+    f.defjvps(lambda t, *_: t, lambda t, *_: -t)
+    with config.custom_jvp3(False):
+      (eqn,) = jax.make_jaxpr(f)(1.0, 2.0).eqns
+    self.assertFalse(eqn.params["symbolic_zeros"])
+    self.assertEqual(f.jvp((5.0, 2.0), (1.0, 3.0)), (3, -2))
+
+  def test_rule_without_the_option_still_gets_arrays(self):
+    f = jax.custom_jvp(lambda a, b: a * b)
+    f.defjvp(lambda p, t: (f(*p), p[0] * t[1] + t[0] * p[1]))
+    self.assertSlope(lambda x: f(x, 5.0), 3.0, 5)
+
   def test_symbolic_custom_vjp_in_eager_shard_map(self):
     f = jax.shard_map(
       product_with_named_residual(),
@@ -127,79 +160,26 @@ class SymbolicZerosTest(jtu.JaxTestCase):
     )
     self.assertEqual(f(jnp.float32(2), jnp.float32(3)), 6)
 
-  def test_residuals_follow_each_use(self):
-    g = jax.jit(product_with_named_residual())
-    two, three = jnp.float32(2), jnp.float32(3)
-    self.assertEqual(jax.grad(lambda x: g(x, two) + g(three, x))(two), 5)
-
-  @parameterized.named_parameters(
-    ("vmap", jax.vmap),
-    ("remat", jax.checkpoint),
-    ("jit", jax.jit),
-    ("checkify", lambda f: lambda *xs: checkify.checkify(f)(*xs)[1]),
-    ("vmap_of_vmap", lambda f: lambda *xs: jax.vmap(jax.jit(jax.vmap(f)))(
-      *(x[None] for x in xs))[0]),
-  )
-  def test_residuals_follow_each_use_when_staged_again(self, wrap):
-    g = jax.jit(wrap(jax.jit(product_with_named_residual())))
-    x = jnp.ones(2)
-    f = lambda y: (g(y, 2 * x) + g(3 * x, y) + g(y, 7 * x)).sum()
-    self.assertAllClose(jax.grad(f)(x), 12 * x)
-
-  def test_residuals_follow_each_use_when_pruned(self):
-    jaxpr = jax.make_jaxpr(product_with_named_residual())(1.0, 1.0).jaxpr
-    g, h = (
-      core.jaxpr_as_fun(pe.dce_jaxpr(jaxpr, [True], keep)[0])
-      for keep in (True, False)
-    )
-    self.assertEqual(jax.grad(lambda x: g(x, 2.0)[0] + h(3.0, x)[0])(2.0), 5)
-
-  def test_forward_rule_is_traced_once_for_each_kind_of_use(self):
-    traces, f = [], jax.custom_vjp(lambda a, b: a + b)
-    forward = lambda a, b: (traces.append(1) or a.value + b.value, None)
-    f.defvjp(forward, lambda _, ct: (ct, ct), symbolic_zeros=True)
-    jaxpr = jax.make_jaxpr(f)(1.0, 1.0).jaxpr
-    g = lambda a, b: core.jaxpr_as_fun(jaxpr)(a, b)[0]
-    self.assertEqual(
-      jax.grad(lambda x: g(x, 2.0) + g(3.0, x) + g(x, 4.0))(1.0), 3
-    )
-    self.assertLen(traces, 2)
-
-  def test_none_cotangent_leaves_scan(self):
-    def f(x):
-      gains = steep_one(x) * jnp.array([2.0, 3.0])
-      return lax.scan(lambda c, k: (scale(c, k), None), x, gains)[0]
-
-    self.assertSlope(f, 2.0, 6, ["grad", "grad_of_jit"])
-
   def test_transpose_rule_never_gets_only_zeros(self):
     self.assertSlope(lambda x: scale(x, double(x)), 2.0, 4, ["grad"])
 
-  def test_transpose_rule_of_a_carry_that_gets_no_cotangent(self):
-    def f(x):
-      step = lambda _, c: (scale(*c), double(c[1]))
-      return lax.fori_loop(0, 2, step, (x, x))[0]
+  def test_effects_of_a_transpose_run_without_a_cotangent(self):
+    calls = []
 
-    self.assertSlope(f, 2.0, 2 * 4, ["grad", "grad_of_jit"])
+    def transpose(_, ct):
+      jax.debug.callback(lambda: calls.append(1))
+      return ct
 
-  def test_none_cotangent_of_a_scan_constant(self):
-    def f(x):
-      gain = 3 * steep_one(x)
-      return lax.fori_loop(0, 2, lambda _, c: scale(c, gain), x)
+    logged = lambda x: linear_call(lambda _, x: x, transpose, (), x)
+    self.assertEqual(jax.grad(lambda x: scale(x, logged(x)))(2.0), 2)
+    jax.effects_barrier()
+    self.assertLen(calls, 1)
 
-    self.assertSlope(f, 2.0, 9, ["grad", "grad_of_jit"])
-
-  def test_none_cotangent_of_a_scan_result(self):
-    def f(x):
-      step = lambda _, c: (3 * c[0], steep_one(c[1]))
-      return scale(*lax.fori_loop(0, 1, step, (x, x)))
-
-    self.assertSlope(f, 2.0, 3, ["grad", "grad_of_jit"])
-
-  def test_cotangent_reaches_carries_one_step_at_a_time(self):
-    shift = jax.jit(lambda a, b, c: (2 * b, 3 * c, 5 * a))
-    f = lambda x: lax.fori_loop(0, 5, lambda _, c: shift(*c), (x, x, x))[0]
-    self.assertSlope(f, 1.0, 2 * 3 * 5 * 2 * 3)
+  def test_device_put_moves_each_tangent_with_its_value(self):
+    devices = [jax.devices()[0], jax.devices()[-1]]
+    f = lambda x: jax.device_put([jnp.float32(2), 3 * x], devices)[1]
+    _, tangent = jax.jvp(f, (1.0,), (1.0,))
+    self.assertEqual((tangent, tangent.devices()), (3, {devices[1]}))
 
   def test_device_put_keeps_constants_constant(self):
     def f(x):
@@ -236,23 +216,24 @@ class SymbolicZerosTest(jtu.JaxTestCase):
 
     self.assertSlope(f, 3.0, [5], ["jvp"])
 
-  def test_linear_solve_with_a_constant_leaf(self):
-    operator = lambda v: (2 * v[0] + v[1], v[0] + 2 * v[1])
-    solve = lambda _, b: ((2 * b[0] - b[1]) / 3, (2 * b[1] - b[0]) / 3)
-    f = lambda x: lax.custom_linear_solve(operator, (x, 1.0), solve, solve)[1]
-    self.assertSlope(f, 3.0, -1 / 3)
+  def test_reductions_with_every_operand_perturbed(self):
+    combine = lambda a, b: (a[0] * b[0], a[1] + b[1])
+    operands = lambda x: (jnp.full(3, x), jnp.full(3, 2 * x))
+    whole = lambda x: sum(lax.reduce(operands(x), (1.0, 0.0), combine, (0,)))
+    window = lambda x: sum(
+      lax.reduce_window(operands(x), (1.0, 0.0), combine, (3,), (1,), "VALID")
+    )
+    self.assertSlope(whole, 2.0, 3 * 2**2 + 6)
+    self.assertSlope(window, 2.0, [3 * 2**2 + 6], ["jvp"])
 
-  def test_linear_solve_ignores_its_initial_guess(self):
-    self.assertSlope(lambda x: x + cg(lambda v: 2 * v, 1.0, x0=x)[0], 3.0, 1)
-
-  def test_linear_call_with_a_constant_operand(self):
-    double = lambda _, pair: (2 * pair[0], 2 * pair[1])
-
-    def f(x):
-      y, two = linear_call(double, double, (), (x, jnp.float32(1)))
-      return y * steep_one(two)
-
-    self.assertSlope(f, 3.0, 2)
+  def test_optimize_remat_with_every_argument_perturbed(self):
+    f = jax.custom_vjp(lambda x, y: x * x * y)
+    f.defvjp(
+      lambda x, y: (x * x * y, (2 * x * y, x * x)),
+      lambda slopes, ct: (slopes[0] * ct, slopes[1] * ct),
+      optimize_remat=True,
+    )
+    self.assertEqual(jax.jit(jax.hessian(lambda x: f(x, x)))(2.0), 12)
 
   def test_optimize_remat_keeps_constants_constant(self):
     f = jax.custom_vjp(lambda x, y: x * x * steep_one(y))

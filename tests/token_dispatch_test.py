@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -62,6 +63,11 @@ class LoneTokenTest(TokenTestCase):
     y, token = jax.jit(f)(jnp.ones(2), lax.create_token())
     self.assertEqual(y.tolist(), [1.5, 1.5])
     self.assertTokens([token], 1)
+
+  def test_other_calls_are_not_inlined(self):
+    inner = jax.jit(lambda x, t: (x + 1, lax.after_all(t, t)))
+    lowered = jax.jit(lambda *args: inner(*args)).lower(1, lax.create_token())
+    self.assertIn("call @", lowered.as_text())
 
 
 class TokenResultTest(TokenTestCase):
@@ -171,35 +177,75 @@ class TokenArgumentTest(TokenTestCase):
   def test_export_refuses_tokens(self):
     with self.assertRaisesRegex(NotImplementedError, "export .* a token"):
       jax.export.export(jax.jit(lambda t: 1))(lax.create_token())
+    exported = jax.export.export(jax.jit(lax.create_token))()
     with self.assertRaisesRegex(NotImplementedError, "export .* a token"):
-      jax.export.export(jax.jit(lax.create_token))()
+      exported.call()
+
+
+def square(x, token):
+  return lax.optimization_barrier((x * x, token))
+
+
+@jax.custom_vjp
+def sine_that_saves_a_token(x):
+  return jnp.sin(x)
+
+
+sine_that_saves_a_token.defvjp(
+  lambda x: (jnp.sin(x), (x, lax.create_token())),
+  lambda res, ct: (ct * jnp.cos(lax.optimization_barrier(res)[0]),),
+)
 
 
 class ShardMapTest(TokenTestCase):
-  def shard(self, f):
+  def shard(self, f, specs=None, **options):
     mesh = jtu.create_mesh((2,), ("i",))
-    return jax.shard_map(f, mesh=mesh, in_specs=P(), out_specs=P())
+    specs = specs or P("i")
+    return jax.shard_map(
+      f, mesh=mesh, in_specs=specs, out_specs=specs, **options
+    )
 
-  def assertRefused(self):
-    return self.assertRaisesRegex(NotImplementedError, "token .* shard_map")
+  def test_token_argument_and_result(self):
+    f = jax.jit(self.shard(square, (P("i"), P())))
+    y, token = f(jnp.arange(4.0), lax.create_token())
+    self.assertEqual(y.tolist(), [0, 1, 4, 9])
+    self.assertTokens([token], 1)
 
-  def test_token_argument_is_refused(self):
-    with self.assertRefused():
-      self.shard(lambda t: ())(lax.create_token())
+  def test_closed_over_token(self):
+    f = jax.jit(lambda x, t: self.shard(lambda x: square(x, t)[0])(x))
+    y = f(jnp.arange(4.0), lax.create_token())
+    self.assertEqual(y.tolist(), [0, 1, 4, 9])
 
-  @parameterized.parameters(jax.jit, lambda f: f)
-  def test_token_result_is_refused(self, wrap):
-    with self.assertRefused():
-      wrap(self.shard(lambda: lax.create_token()))()
+  @parameterized.product(
+    check_vma=[True, False],
+    wrap=[
+      lambda f: f,
+      jax.checkpoint,
+      partial(
+        jax.checkpoint, policy=jax.checkpoint_policies.everything_saveable
+      ),
+    ],
+  )
+  def test_token_residual(self, check_vma, wrap):
+    f = wrap(self.shard(sine_that_saves_a_token, check_vma=check_vma))
+    x = jnp.arange(4.0)
+    self.assertAllClose(jax.jit(jax.grad(lambda x: f(x).sum()))(x), jnp.cos(x))
 
-  def test_closed_over_token_is_refused(self):
-    f = lambda t: self.shard(lambda: (lax.after_all(t), 1)[1])()
-    with self.assertRefused():
-      jax.jit(f)(lax.create_token())
+  @parameterized.parameters(True, False)
+  def test_eager_token_is_refused(self, check_vma):
+    x, token = jnp.arange(4.0), lax.create_token()
+    shard = partial(self.shard, check_vma=check_vma)
+    for call in (
+      lambda: shard(square, (P("i"), P()))(x, token),
+      lambda: shard(lambda x: square(x, token)[0])(x),
+      lambda: shard(lambda x: square(x, lax.create_token())[0])(x),
+    ):
+      with self.assertRaisesRegex(NotImplementedError, "tokens.*jax.jit"):
+        call()
 
-  def test_inner_token_is_allowed(self):
-    f = self.shard(lambda x: (lax.create_token(), x + 1)[1])
-    self.assertEqual(jax.jit(f)(1), 2)
+  def test_eager_call_of_a_jit_with_an_inner_token(self):
+    f = self.shard(jax.jit(lambda x: square(x, lax.create_token())[0]))
+    self.assertEqual(f(jnp.arange(4.0)).tolist(), [0, 1, 4, 9])
 
 
 if __name__ == "__main__":

@@ -17,7 +17,6 @@ a, b, c = Op("a"), Op("b"), Op("c")
 
 
 class TokenValuesTest(jtu.JaxTestCase):
-
   def setUp(self):
     super().setUp()
     take_log()
@@ -42,7 +41,8 @@ class TokenValuesTest(jtu.JaxTestCase):
     self.assertEqual(must_follow(f, X)["c"], {"a", "b"})
 
   def test_linear_transpose_takes_and_returns_tokens(self):
-    pull = jax.linear_transpose(a, X, lax.create_token())
+    f = lambda x, token: (M @ x, lax.after_all(token))
+    pull = jax.linear_transpose(f, X, lax.create_token())
     ct, token = pull((X, lax.create_token()))
     self.assertAllClose(ct, X @ M)
     self.assertIsToken(token)
@@ -71,14 +71,19 @@ class TokenValuesTest(jtu.JaxTestCase):
     self.assertAllClose(ys, XS @ M.T)
     self.assertIsToken(token)
 
-  @parameterized.product(unroll=[1, 2, True], reverse=[False, True],
-                         disable_jit=[False, True])
+  @parameterized.product(
+    unroll=[1, 2, True], reverse=[False, True], disable_jit=[False, True]
+  )
   def test_scan_shares_token_input(self, unroll, reverse, disable_jit):
     xs = np.stack([X, -X, 2 * X])
     with jax.disable_jit(disable_jit):
       _, (ys, token) = lax.scan(
-          lambda _, args: (None, a(*args)), None, (xs, lax.create_token()),
-          unroll=unroll, reverse=reverse)
+        lambda _, args: (None, a(*args)),
+        None,
+        (xs, lax.create_token()),
+        unroll=unroll,
+        reverse=reverse,
+      )
     self.assertAllClose(ys, xs @ M.T)
     self.assertEqual(take_log(token), "a a a")
 
@@ -90,18 +95,66 @@ class TokenValuesTest(jtu.JaxTestCase):
   def test_vmap_of_uneven_loop_with_token(self):
     def f(n, x):
       step = lambda s: (s[0] - 1, *a(*s[1:]))
-      return lax.while_loop(lambda s: s[0] > 0, step,
-                            (n, x, lax.create_token()))[1]
+      return lax.while_loop(
+        lambda s: s[0] > 0, step, (n, x, lax.create_token())
+      )[1]
 
-    self.assertAllClose(jax.vmap(f)(np.array([1, 2]), XS),
-                        np.stack([M @ XS[0], M @ M @ XS[1]]))
+    self.assertAllClose(
+      jax.vmap(f)(np.array([1, 2]), XS), np.stack([M @ XS[0], M @ M @ XS[1]])
+    )
 
   def test_vmap_of_cond_with_token(self):
-    f = lambda x, t: lax.cond(x[0] > 0, lambda: (x, lax.after_all(t)),
-                              lambda: (-x, t))
+    f = lambda x, t: lax.cond(
+      x[0] > 0, lambda: (x, lax.after_all(t)), lambda: (-x, t)
+    )
     ys, token = jax.vmap(f)(XS, lax.create_token())
     self.assertAllClose(ys, XS * jnp.sign(XS[:, :1]))
     self.assertIsToken(token)
+
+  def test_custom_vjp_takes_a_token(self):
+    f = jax.custom_vjp(lambda x, token: x * x)
+    f.defvjp(lambda x, token: (x * x, x), lambda x, ct: (2 * x * ct, None))
+    _, pull = jax.vjp(f, 3.0, lax.create_token())
+    self.assertAllClose(pull(1.0)[0], 6.0)
+
+  def test_scan_of_a_token_over_a_symbolic_length(self):
+    def f(xs):
+      body = lambda c, x: (c + x[0], lax.after_all(x[1]))
+      return lax.scan(body, jnp.float32(0), (xs, lax.create_token()))[0]
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), X.dtype)
+    self.assertAllClose(jax.export.export(jax.jit(f))(spec).call(X), X.sum())
+
+  def test_scan_of_a_token_alone_needs_a_length(self):
+    with self.assertRaisesRegex(ValueError, "`length` not provided"):
+      lax.scan(lambda c, _: (c, None), 0, lax.create_token())
+
+  def test_vmap_with_a_mesh_axis_inside_shard_map(self):
+    mesh = jtu.create_mesh((1,), ("i",))
+    spec = jax.sharding.PartitionSpec()
+
+    def body(x):
+      step = lambda s: (s[0] + 1, lax.after_all(s[1]))
+      return lax.while_loop(lambda s: s[0] < 1, step, (x, lax.create_token()))[
+        0
+      ]
+
+    f = jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec)
+    self.assertAllClose(
+      jax.jit(jax.vmap(f, spmd_axis_name="i"))(X), X + np.float32([1, 2, 1])
+    )
+
+  def test_token_carry_stays_a_plain_carry(self):
+    step = lambda token, x: a(x, token)[::-1]
+    token, ys = lax.scan(step, lax.create_token(), XS)
+    self.assertAllClose(ys, XS @ M.T)
+    self.assertEqual(take_log(token), "a a")
+
+  def test_unmapped_token_stays_unmapped(self):
+    f = jax.vmap(a, (0, None), (0, None))
+    ys, token = f(XS, lax.create_token())
+    self.assertAllClose(ys, XS @ M.T)
+    self.assertEqual(take_log(token), "a")
 
 
 if __name__ == "__main__":
