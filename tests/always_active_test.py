@@ -178,13 +178,12 @@ class AlwaysActiveTest(jtu.JaxTestCase):
     self.assertEqual(take_log(ct), "a aT")
     self.assertAllClose(ct, M @ X)
 
-  @parameterized.parameters(lambda f: f, jax.jit)
-  def test_ordered_custom_vjp_with_unused_result(self, wrap):
+  def test_custom_vjp_with_unused_result(self):
     def f(x):
-      with_custom_vjp(ordered("a"))(x)
+      with_custom_vjp(a)(x)
       return x.sum()
 
-    self.assertEqual(take_log(jax.grad(wrap(f))(X)), "a aT")
+    self.assertEqual(take_log(jax.grad(f)(X)), "a aT")
 
   def test_custom_function_need_not_be_traceable(self):
     f = jax.custom_jvp(lambda x: a(x) if x[0] > 0 else x)

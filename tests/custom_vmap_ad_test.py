@@ -100,6 +100,14 @@ class CustomVmapAdTest(jtu.JaxTestCase):
     with self.assertRaisesRegex(NotImplementedError, "repeat its side effects"):
       jax.grad(f)(1.0)
 
+  def test_debug_callback_is_no_obstacle(self):
+    @sequential_vmap
+    def f(x):
+      jax.debug.callback(lambda: None)
+      return x * x
+
+    self.assertEqual(jax.grad(f)(3.0), 6)
+
 
 if __name__ == "__main__":
   absltest.main(testLoader=jtu.JaxTestLoader())

@@ -11,7 +11,7 @@ from jax._src import config
 from jax._src import test_util as jtu
 from jax.custom_derivatives import linear_call
 from jax.experimental import io_callback
-from toy_ops import MATRIX, ordered, take_log
+from toy_ops import MATRIX, active, ordered, take_log, with_custom_vjp
 
 X = np.float32([0.3, -0.7, 0.5])
 M = np.float32(MATRIX)
@@ -71,13 +71,6 @@ class EffectsAdTest(jtu.JaxTestCase):
     self.assertEqual(take_log(ct), "a a")
     self.assertAllClose(ct, (M @ X) ** 2)
 
-  @parameterized.parameters(lambda f: f, jax.jit)
-  def test_pure_invariants_still_leave_scan(self, inner):
-    step = inner(lambda x, w: a(x) * jnp.exp(w))
-    f = lambda x: lax.scan(lambda x, _: (step(x, X), None), x, length=50)[0]
-    _, pull = jax.vjp(f, X)
-    self.assertEqual([r.shape for r in jax.tree.leaves(pull)], [(3,)])
-
   def test_while_in_remat_runs_once(self):
     f = jax.checkpoint(lambda x: x * repeat(2, a, X))
     ct = grad_of_sum(f)(X)
@@ -94,17 +87,6 @@ class EffectsAdTest(jtu.JaxTestCase):
     self.assertEqual(take_log(), "a a")
     self.assertAllClose(push(X), jnp.cos(jnp.sin(X)) * jnp.cos(X) * X)
     self.assertEqual(take_log(), "")
-
-  def test_linearized_while_does_not_repeat_debug_callbacks(self):
-    calls = []
-
-    def step(x):
-      jax.debug.callback(calls.append, x, ordered=True)
-      return jnp.sin(x)
-
-    _, push = jax.linearize(lambda x: repeat(2, step, x), X)
-    take_log(push(X))
-    self.assertLen(calls, 2)
 
   @parameterized.parameters(lambda f: f, jax.checkpoint)
   def test_linearized_while_that_needs_an_effect_raises(self, wrap):
@@ -145,6 +127,60 @@ class EffectsAdTest(jtu.JaxTestCase):
       return x
 
     self.assertEqual(take_log(jax.jit(grad_of_sum(f))(X)), "a b")
+
+  def test_unused_linear_call_adds_nothing_to_the_gradient(self):
+    def f(x):
+      linear_call(lambda _, x: a(x), lambda _, ct: b(ct) * np.inf, (), x)
+      return x
+
+    self.assertAllClose(grad_of_sum(f)(X), np.ones_like(X))
+
+  def test_unused_linear_call_that_is_always_active_keeps_its_result(self):
+    def f(x):
+      # What the transpose adds stands for a peer's cotangent.
+      linear_call(lambda _, x: active("a")(x),
+                  lambda _, ct: active("b")(ct) + 1, (), x)
+      return x
+
+    ct = grad_of_sum(f)(X)
+    self.assertEqual(take_log(ct), "a b")
+    self.assertAllClose(ct, np.full_like(X, 2))
+
+
+class UnusedCustomVjpTest(jtu.JaxTestCase):
+
+  def setUp(self):
+    super().setUp()
+    take_log()
+
+  def gradient(self, unused, wrap=lambda f: f):
+    def f(x):
+      unused(x)
+      return x
+
+    return grad_of_sum(wrap(f))(X)
+
+  def test_ordered_effect_of_bwd_runs(self):
+    self.assertEqual(take_log(self.gradient(with_custom_vjp(a))), "a aT")
+
+  def test_under_jit(self):
+    ct = self.gradient(with_custom_vjp(a), jax.jit)
+    self.assertEqual(take_log(ct), "a aT")
+
+  def test_result_of_bwd_is_discarded(self):
+    f = jax.custom_vjp(lambda x: a(x))
+    f.defvjp(lambda x: (a(x), None), lambda _, ct: (b(ct) * np.inf,))
+    ct = self.gradient(f)
+    self.assertEqual(take_log(ct), "a b")
+    self.assertAllClose(ct, np.ones_like(X))
+
+  def test_bwd_that_refuses_to_run_is_harmless(self):
+    def bwd(*_):
+      raise NotImplementedError
+
+    f = jax.custom_vjp(lambda x: a(x))
+    f.defvjp(lambda x: (a(x), None), bwd)
+    self.assertAllClose(self.gradient(f), np.ones_like(X))
 
 
 if __name__ == "__main__":

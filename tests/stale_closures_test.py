@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import gc
 import inspect
-import itertools
 import sys
 import threading
 import types
@@ -20,6 +19,7 @@ import jaxtyping
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
+from jax._src import api_util
 from jax._src import test_util as jtu
 from jax.custom_derivatives import linear_call
 from jax.experimental.ode import odeint
@@ -289,6 +289,26 @@ class StaleClosuresTest(jtu.JaxTestCase):
       owner.rate = np.full(1, rate)
       self.assertEqual(lax.cond(True, f, f, ONE), rate)
 
+  def test_small_array_that_changes_in_place(self):
+    rates = np.ones(3, np.float32)
+    f = lambda x: rates.sum() * x
+    for rate in 2, 3:
+      rates[:] = rate
+      self.assertEqual(lax.cond(True, f, f, ONE), 3 * rate)
+
+  def test_table_too_large_to_walk(self):
+    table = {i: [float(i)] for i in range(20_000)}
+    f = lambda x: table[19_999][0] * x
+    for table[19_999][0] in 2.0, 3.0:
+      self.assertEqual(lax.cond(True, f, f, ONE), table[19_999][0])
+
+  def test_context_variable(self):
+    rate = contextvars.ContextVar("rate")
+    f = lambda x: rate.get() * x
+    for value in 2.0, 3.0:
+      rate.set(value)
+      self.assertEqual(lax.cond(True, f, f, ONE), value)
+
   def test_list_of_arrays(self):
     rates = [jnp.float32(1), jnp.float32(1)]
     f = lambda x: rates[1] * x
@@ -319,11 +339,12 @@ class StaleClosuresTest(jtu.JaxTestCase):
     self.assertEqual(jax.jit(run)(2.0), [2, 2])
 
   def test_dead_tracer_that_the_walk_misses(self):
-    rate = contextvars.ContextVar("rate")
-    f = lambda x: rate.get() * x
+    rate = None
+    f = lambda x, read=jax.jit(lambda: rate): read() * x
 
     def run(value):
-      rate.set(value)
+      nonlocal rate
+      rate = value
       return lax.cond(True, f, f, ONE) ** 2
 
     self.assertEqual([jax.grad(run)(2.0), jax.grad(run)(3.0)], [4, 6])
@@ -406,15 +427,25 @@ class StaleClosuresTest(jtu.JaxTestCase):
     run = of_rate(caller, "method")
     self.assertEqual(self.count_traces(lambda: run(2.0)), 0)
 
+  def count_compilations(self, call, between=lambda: None):
+    """Returns how many programs a second and a third call compile."""
+    call()
+    with jtu.count_jit_and_pmap_lowerings() as count:
+      for _ in range(2):
+        between()
+        call()
+        jax.effects_barrier()
+    return count()
+
   def test_attribute_that_is_not_read(self):
     owner = Scaler()
     owner.rate, step = 2.0, owner.step
     call = lambda: lax.scan(step, ONE, length=1)
-    self.assertEqual(
-      self.count_traces(call, lambda: vars(owner).update(n=1)), 0
-    )
+    change = lambda: vars(owner).update(n=object())
+    self.assertEqual(self.count_compilations(call, change), 0)
 
-  def test_counts_and_logs_are_no_change(self):
+  @parameterized.parameters(lambda f: f, with_rule)
+  def test_counts_and_logs_compile_nothing(self, wrap):
     calls, log, counts, owner = 0, [], {"n": 0}, Scaler()
     owner.calls = owner.total = 0
 
@@ -423,19 +454,33 @@ class StaleClosuresTest(jtu.JaxTestCase):
       calls += 1
       counts["n"] += 1
       owner.calls += 1
-      owner.total += x
+      owner.total += float(x)
       log.append(x)
 
     def body(x, _):
-      next(traces)
-      jax.debug.callback(record, x)
+      jax.debug.callback(lambda x: record(x), x)
+      return wrap(lambda x: 2 * x)(x), None
+
+    call = lambda: lax.scan(body, ONE, length=1)
+    self.assertEqual((self.count_compilations(call), calls), (0, 3))
+
+  def test_new_callback_object_is_called(self):
+    def body(x, _):
+      jax.debug.callback(log.append, x)
       return x, None
 
-    traces = itertools.count()
-    for _ in range(3):
+    logs = [[], []]
+    for log in logs:  # noqa: B007
       lax.scan(body, ONE, length=1)
       jax.effects_barrier()
-    self.assertEqual((calls, next(traces)), (3, 1))
+    self.assertEqual(logs, [[1], [1]])
+
+  def test_count_of_its_own_traces_is_no_change(self):
+    traces = []
+    f = lambda x: traces.append(None) or x
+    for _ in range(3):
+      lax.cond(True, f, jnp.sin, ONE)
+    self.assertLen(traces, 1)
 
   def test_lazy_attribute_is_no_change(self):
     class Lazy(Scaler):
@@ -476,18 +521,6 @@ class StaleClosuresTest(jtu.JaxTestCase):
     self.assertEqual([run(2.0), run(2.0), len(traces)], [2, 2, 1])
     self.assertEqual(run(3.0), 3)
 
-  def test_signature_is_inspected_once(self):
-    owner = Scaler()
-    owner.rate = 2.0
-    call = lambda: lax.cond(True, lambda x: x, owner.scale, ONE)
-    call()
-    with mock.patch.object(
-      inspect, "signature", wraps=inspect.signature
-    ) as spy:
-      jax.make_jaxpr(call)()
-    inspected = [args[0].__name__ for args, _ in spy.call_args_list]
-    self.assertNotIn("scale", inspected)
-
   def test_cache_does_not_keep_a_capture_alive(self):
     owner = Scaler()
     f = lambda x: owner.part.scale(x)
@@ -508,6 +541,25 @@ class StaleClosuresTest(jtu.JaxTestCase):
     del Local
     gc.collect()
     self.assertIsNone(f())
+
+
+class CostTest(jtu.JaxTestCase):
+  def calls_of(self, module, name):
+    """The names of the functions that a second cond passes to `name`."""
+    owner = Scaler()
+    owner.rate = 2.0
+    call = lambda: lax.cond(True, lambda x: x, owner.scale, ONE)
+    call()
+    with mock.patch.object(module, name, wraps=getattr(module, name)) as spy:
+      jax.make_jaxpr(call)()
+    return [args[0].__name__ for args, _ in spy.call_args_list]
+
+  def test_signature_is_inspected_once(self):
+    self.assertNotIn("scale", self.calls_of(inspect, "signature"))
+
+  def test_branches_are_described_once(self):
+    names = self.calls_of(api_util, "fun_sourceinfo")
+    self.assertEqual(names.count("scale"), 1)
 
 
 if __name__ == "__main__":

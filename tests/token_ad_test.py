@@ -139,15 +139,6 @@ class TokenAdTest(jtu.JaxTestCase):
     self.assertEqual(take_log(ct), "a b bT aT")
     self.assertAllClose(ct, jax.grad(lambda x: (M @ (M @ x * x)).sum())(X))
 
-  def test_rule_cannot_branch_on_values(self):
-    def jvp(p, x, token, dx, dtoken):
-      return p.bind(x, token), p.bind(dx if x > 0 else -dx, dtoken)
-
-    with self.assertRaises(jax.errors.TracerBoolConversionError) as caught:
-      jax.grad(lambda x: doubling(jvp).bind(x, lax.create_token())[0])(1.0)
-    self.assertRegex(caught.exception.__notes__[0],
-                     "double takes a token.*JVP rule.*lax.cond")
-
   def test_while_that_carries_a_perturbed_token(self):
     def f(x):
       y, token = Op("a")(x, lax.create_token())
@@ -159,13 +150,47 @@ class TokenAdTest(jtu.JaxTestCase):
     with self.assertRaisesRegex(ValueError, "Reverse.*while_loop.*token"):
       jax.grad(f)(X)
 
+  def test_eager_rule_may_branch_on_values(self):
+    def jvp(p, x, token, dx, dtoken):
+      return p.bind(x, token), p.bind(dx if x > 0 else -dx, dtoken)
+
+    f = lambda x: doubling(jvp).bind(x, lax.create_token())[0]
+    self.assertEqual(jax.jvp(f, (-1.0,), (1.0,)), (-2, -2))
+
   @parameterized.parameters(lambda f: f, jax.checkpoint)
-  def test_reverse_mode_through_shard_map_raises(self, wrap):
+  def test_reverse_mode_through_shard_map(self, wrap):
     mesh = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,))
     f = jax.shard_map(lambda x: Op("a")(x, lax.create_token())[0], mesh=mesh,
                       in_specs=jax.P(), out_specs=jax.P())
-    with self.assertRaisesRegex(NotImplementedError, "shard_map.*reverse mode"):
-      jax.jit(jax.grad(lambda x: wrap(f)(x).sum()))(X)
+    ct = jax.jit(jax.grad(lambda x: wrap(f)(x).sum()))(X)
+    self.assertAllClose(ct, M.sum(0))
+
+
+class LinkTest(jtu.JaxTestCase):
+
+  def program(self, x):
+    """Two calls, where the second waits for the tangent of the first."""
+    from jax._src.interpreters.ad_tokens import link
+
+    f = jax.custom_jvp(lambda x: 4 * x)
+
+    @f.defjvp
+    def _(primals, tangents):
+      y, token = Op("a")(*primals, lax.create_token())
+      dy, dtoken = Op("a'")(*tangents, link(ad.anchor(*tangents), token))
+      return Op("b")(y, link(token, dtoken))[0], dy
+
+    return f(x)
+
+  def test_linearize_frees_the_primal_chain(self):
+    take_log()
+    y, push = jax.linearize(self.program, X)
+    self.assertEqual(take_log(y), "a b")
+    self.assertAllClose((y, push(X)), (M @ M @ X, M @ X))
+
+  def test_forward_mode_waits_for_both(self):
+    order = must_follow(lambda x: jax.jvp(self.program, (x,), (x,)), X)
+    self.assertEqual(order["b"], {"a", "a'"})
 
 
 if __name__ == "__main__":

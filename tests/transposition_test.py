@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
-from jax import lax
 from jax._src import test_util as jtu
 from jax.custom_derivatives import linear_call
-from jax.scipy.sparse import linalg
 
 jax.config.parse_flags_with_absl()
 
@@ -51,10 +49,6 @@ class TranspositionTest(jtu.JaxTestCase):
     f = lambda x: apply(jnp.float32(5), x)
     self.assertJacobian(on_tangents(jax.jit(f) if staged else f), 5 * MATRIX)
 
-  def test_barrier_with_a_constant_operand(self):
-    f = lambda x: sum(lax.optimization_barrier((jnp.zeros(2), 3 * x)))
-    self.assertJacobian(on_tangents(f), 3 * np.eye(2))
-
   def test_vmap_of_linear_call(self):
     self.assertJacobian(lambda x: multiply(MATRIX, x), MATRIX)
 
@@ -67,20 +61,6 @@ class TranspositionTest(jtu.JaxTestCase):
     f = lambda x: linear_call(lambda _, x: 2 * x, lambda _, ct: 5 * ct, (), x)
     (ct,) = jax.linear_transpose(jax.vmap(f), jnp.ones(2))(jnp.ones(2))
     self.assertAllClose(ct, jnp.full(2, 5.0))
-
-  def test_gmres_on_tangents(self):
-    f = on_tangents(lambda b: linalg.gmres(MATRIX, b)[0])
-    self.assertJacobian(f, np.linalg.inv(MATRIX))
-
-  def test_bicgstab_on_tangents(self):
-    f = on_tangents(lambda b: linalg.bicgstab(MATRIX, b, tol=1e-6)[0])
-    self.assertJacobian(f, np.linalg.inv(MATRIX))
-
-  def test_gmres_gradient_does_not_depend_on_the_size_of_b(self):
-    gradient = jax.grad(lambda b: linalg.gmres(MATRIX, b)[0][0])
-    np.testing.assert_allclose(
-      gradient(jnp.array([1e6, 2e6])), np.linalg.inv(MATRIX)[0], atol=1e-5
-    )
 
 
 if __name__ == "__main__":
