@@ -8,18 +8,21 @@ starts with the mechanism that it runs through.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
 import logging
 import queue
+import sys
 import traceback
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax._src import tree_util
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.custom_derivatives import linear_call
 from jax.experimental import checkify, io_callback
@@ -153,7 +156,7 @@ def defjvps_with_a_constant():
 
 @program
 def defjvps_of_relu():
-  return everywhere(lambda x: jax.nn.relu(x) + jax.scipy.special.xlogy(2.0, x**2))
+  return everywhere(jax.nn.relu)
 
 
 @program
@@ -216,7 +219,8 @@ def stop_gradient_of_every_leaf():
     tree = lax.stop_gradient([x, jax.random.key(0), 3, ref, np.int8(1)])
     return x * tree[0]
 
-  return lambda: (gradient(f)(X), jax.jit(gradient(sharded(f)))(X))
+  slope = jax.jit(gradient(f))
+  return lambda: (gradient(f)(X), slope(X))
 
 
 @program
@@ -375,7 +379,7 @@ def pytrees_name_their_leaves():
 @program
 def pytrees_in_export_and_shard_map():
   f = lambda p: Pair(p.a * p.b, p.b)
-  call = exported(f, Pair(X, X))
+  call = jax.export.export(jax.jit(f))(Pair(X, X)).call
   split = jax.jit(sharded(f, (Pair(P("i"), P("i")),)))
   return lambda: (call(Pair(X, X)), split(Pair(X, X)))
 
@@ -396,7 +400,7 @@ def pytrees_in_custom_root():
 
 @program
 def linear_call_with_a_callback():
-  double = lambda _, x: (show("x", x), 2 * x)[1]
+  double = lambda _, x: (show("x", x, ordered=False), 2 * x)[1]
   slope = jax.jit(gradient(lambda x: linear_call(double, double, (), x)))
   return lambda: slope(X)
 
@@ -478,6 +482,20 @@ def custom_function_of_constants_runs_once():
 
 
 @program
+def flax_nnx_with_state():
+  from flax import nnx
+
+  model = nnx.Sequential(
+    nnx.Linear(4, 4, rngs=nnx.Rngs(0)),
+    nnx.BatchNorm(4, rngs=nnx.Rngs(1)),
+    nnx.Dropout(0.5, rngs=nnx.Rngs(2)),
+  )
+  loss = nnx.remat(lambda model: sine_with_vjp()(model(XS)).sum())
+  step = nnx.jit(nnx.value_and_grad(loss))
+  return lambda: jax.tree.leaves((step(model), nnx.grad(loss)(model)))
+
+
+@program
 def pure_programs_lower_alike():
   def f(x):
     y = steps(jax.checkpoint(lambda y: jax.nn.gelu(y @ XS)), x)
@@ -499,7 +517,7 @@ def captures_a_logger_and_a_queue():
     jax.debug.callback(lambda x: rows.put(x), x)
     return jax.nn.relu(x + 1), None
 
-  return lambda: (lax.scan(body, X, length=2), rows.qsize() >= 0)
+  return lambda: (lax.scan(body, X, length=2), rows.get(), rows.get())
 
 
 @program
@@ -574,6 +592,55 @@ def captures_in_checkpoint_and_odeint():
 
 
 @program
+def captures_beside_a_primitive_with_opaque_parameters():
+  import lineax
+
+  state = {"matrix": XS + 3 * np.eye(4, dtype=np.float32), "calls": 0}
+
+  def body(x, _):
+    show("x", x)
+    operator = lineax.MatrixLinearOperator(jnp.asarray(state["matrix"]))
+    return jax.jit(lambda x: lineax.linear_solve(operator, x).value)(x), None
+
+  def run():
+    state["calls"] += 1
+    return lax.scan(body, X, length=2)
+
+  return run
+
+
+@program
+def captures_with_new_callbacks_that_look_alike():
+  @dataclasses.dataclass(eq=False)
+  class Rows:
+    values: list
+
+    def __call__(self, x):
+      self.values.append(float(x))
+
+  def run_once():
+    rows, last = Rows([]), 1.0
+
+    def remember(x):
+      nonlocal last
+      last = float(x)
+
+    def body(x, _):
+      jax.debug.callback(rows, x)
+      jax.debug.callback(remember, x)
+      return jax.nn.relu(x), None
+
+    def run(x):
+      lax.scan(body, np.float32(x), length=1)
+      jax.effects_barrier()
+      return rows.values.pop(), last
+
+    return run
+
+  return lambda: (run_once()(1.0), run_once()(2.0))
+
+
+@program
 def captures_nothing_that_it_may_touch():
   class Lazy:
     def __getattribute__(self, name):
@@ -608,7 +675,14 @@ def describe(x):
   return str(x)
 
 
+class NodeTypes:
+  def __contains__(self, cls):
+    return jax.tree_util.default_registry.is_node(cls)
+
+
 def main():
+  # Flax needs this private name, which stock JAX has removed.
+  vars(tree_util).setdefault("_registry", NodeTypes())
   compilations = []
 
   def listen(event, *_, **__):
@@ -618,7 +692,8 @@ def main():
   jax.monitoring.register_event_duration_secs_listener(listen)
   for name, set_up in PROGRAMS.items():
     try:
-      seen = observe(set_up, compilations)
+      with contextlib.redirect_stdout(sys.stderr):
+        seen = observe(set_up, compilations)
     except Exception:
       seen = {"error": traceback.format_exc()}
     print(json.dumps([name, seen]), flush=True)
