@@ -98,21 +98,35 @@ class ScanZerosTest(jtu.JaxTestCase):
     )
     self.assertSlope(lambda t: repeat(count, (1.0, jnp.full(2, t)), 3)[0], 3)
 
-  @parameterized.parameters(False, True)
-  def test_backward_rule_is_traced_once(self, symbolic_zeros):
+  def test_backward_rule_is_traced_once(self):
     traces = []
-
-    def backward(_, cts):
-      traces.append(cts)
-      a, b = (ct if isinstance(ct, jax.Array) else 0.0 for ct in cts)
-      return a + b, 2 * a
-
     step = jax.custom_vjp(lambda a, b: (a + 2 * b, a))
-    value = lambda x: x.value if symbolic_zeros else x
-    forward = lambda a, b: (step(value(a), value(b)), None)
-    step.defvjp(forward, backward, symbolic_zeros=symbolic_zeros)
+    step.defvjp(
+      lambda a, b: (step(a, b), None),
+      lambda _, cts: traces.append(cts) or (sum(cts), 2 * cts[0]),
+    )
     self.assertEqual(jax.grad(lambda x: repeat(step, (x, x))[0])(2.0), 5)
     self.assertLen(traces, 1)
+
+  @parameterized.parameters(lambda f: f, jax.jit, jax.checkpoint)
+  def test_rule_that_asks_gets_symbolic_zeros(self, wrap):
+    def backward(_, cts):
+      a, b, c = (ct if isinstance(ct, jax.Array) else None for ct in cts)
+      return b, 2 * a, None if c is None else c * jnp.inf
+
+    step = jax.custom_vjp(lambda a, b, c: (2 * b, a, c))
+    forward = lambda *xs: (step(*(x.value for x in xs)), None)
+    step.defvjp(forward, backward, symbolic_zeros=True)
+    self.assertSlope(lambda x: repeat(wrap(step), (x, x, x), 3)[0], 4)
+
+  def test_rule_that_asks_for_symbolic_zeros_and_cannot_take_them(self):
+    step = jax.custom_vjp(lambda a, b: (2 * a, 3 * b))
+    step.defvjp(
+      lambda a, b: (step(a.value, b.value), None),
+      lambda _, cts: (2 * cts[0], 3 * cts[1]),
+      symbolic_zeros=True,
+    )
+    self.assertSlope(lambda x: repeat(step, (x, x))[0], 4)
 
   def test_effects_of_a_backward_rule_run_without_a_cotangent(self):
     calls = []

@@ -340,7 +340,8 @@ class StaleClosuresTest(jtu.JaxTestCase):
 
   def test_dead_tracer_that_the_walk_misses(self):
     rate = None
-    f = lambda x, read=jax.jit(lambda: rate): read() * x
+    read = jax.jit(lambda: rate)
+    f = lambda x: read() * x
 
     def run(value):
       nonlocal rate
