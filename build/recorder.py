@@ -9,6 +9,8 @@ import ast
 import collections
 import functools
 import hashlib
+import importlib.machinery
+import importlib.util
 import json
 import pathlib
 import random
@@ -119,6 +121,22 @@ def _stand_in_for_missing_flags(file: str) -> None:
         setattr(config, name, flag)
 
 
+class _HelperFinder:
+  """Finds in the checkout those helpers of its tests that releases omit."""
+
+  def __init__(self, file: str) -> None:
+    self._folders = pathlib.Path(file).parents
+
+  def find_spec(
+    self, name: str, path: object, target: object = None
+  ) -> importlib.machinery.ModuleSpec | None:
+    if name.startswith("jax.") and name.endswith("test_util"):
+      for folder in self._folders:
+        if (source := folder / f"{name.replace('.', '/')}.py").is_file():
+          return importlib.util.spec_from_file_location(name, source)
+    return None
+
+
 class _PytreeTypes:
   def __contains__(self, cls: type) -> bool:
     return bool(jax.tree_util.default_registry.is_node(cls))
@@ -137,6 +155,7 @@ def main() -> int:
     sys.exit(f"Expected the JAX in {job['tree']}, and found {jax.__file__}")
   options = []
   if pathlib.Path(job["file"]).is_file():
+    sys.meta_path.append(_HelperFinder(job["file"]))
     _stand_in_for_missing_names(job["file"])
     _stand_in_for_missing_flags(job["file"])
   else:

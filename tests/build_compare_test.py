@@ -173,6 +173,16 @@ class CompareTest(ProjectTestCase, parameterized.TestCase):
     )
     self.assertIn("stock: 1 passed", self.compare(fails=False))
 
+  def test_helper_that_releases_omit_comes_from_the_checkout(self):
+    helper = self.root / "jax" / "_src" / "extra_test_util.py"
+    helper.parent.mkdir(parents=True)
+    helper.write_text("ANSWER = 42\n")
+    (self.tests / "core_test.py").write_text(
+      "from jax._src import extra_test_util\n"
+      "def test_helper(): assert extra_test_util.ANSWER == 42\n"
+    )
+    self.assertIn("stock: 1 passed", self.compare(fails=False))
+
   def test_library_that_is_older_than_jax_runs(self):
     (self.tests / "pytest.ini").write_text("[pytest]\nfilterwarnings = error")
     (self.tests / "core_test.py").write_text(
