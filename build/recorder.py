@@ -121,11 +121,20 @@ def _stand_in_for_missing_flags(file: str) -> None:
         setattr(config, name, flag)
 
 
-class _HelperFinder:
-  """Finds in the checkout those helpers of its tests that releases omit."""
+class _LastFinder:
+  """Supplies the modules of JAX that a test file wants and the release lacks.
+
+  A helper of the tests comes from the checkout. Any other module is empty.
+  """
 
   def __init__(self, file: str) -> None:
     self._folders = pathlib.Path(file).parents
+    self._imported = {
+      f"{node.module}.{alias.name}"
+      for node in ast.walk(ast.parse(pathlib.Path(file).read_bytes()))
+      if isinstance(node, ast.ImportFrom)
+      for alias in node.names
+    }
 
   def find_spec(
     self, name: str, path: object, target: object = None
@@ -134,6 +143,8 @@ class _HelperFinder:
       for folder in self._folders:
         if (source := folder / f"{name.replace('.', '/')}.py").is_file():
           return importlib.util.spec_from_file_location(name, source)
+    elif name.startswith("jax.") and name in self._imported:
+      return importlib.machinery.ModuleSpec(name, None, is_package=True)
     return None
 
 
@@ -155,7 +166,7 @@ def main() -> int:
     sys.exit(f"Expected the JAX in {job['tree']}, and found {jax.__file__}")
   options = []
   if pathlib.Path(job["file"]).is_file():
-    sys.meta_path.append(_HelperFinder(job["file"]))
+    sys.meta_path.append(_LastFinder(job["file"]))
     _stand_in_for_missing_names(job["file"])
     _stand_in_for_missing_flags(job["file"])
   else:

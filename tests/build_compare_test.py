@@ -165,6 +165,14 @@ class CompareTest(ProjectTestCase, parameterized.TestCase):
     )
     self.assertIn("stock: 1 failed, 1 passed", self.compare(fails=False))
 
+  def test_module_of_another_version_fails_only_its_users(self):
+    (self.tests / "core_test.py").write_text(
+      "from jax._src import gone\n"
+      "def test_uses_it(): gone.function()\n"
+      "def test_other(): pass\n"
+    )
+    self.assertIn("stock: 1 failed, 1 passed", self.compare(fails=False))
+
   def test_flag_of_another_version_is_off(self):
     (self.tests / "core_test.py").write_text(
       "from jax._src import config\n"
