@@ -483,6 +483,63 @@ class StaleClosuresTest(jtu.JaxTestCase):
       lax.cond(True, f, jnp.sin, ONE)
     self.assertLen(traces, 1)
 
+  def test_count_that_two_functions_share_is_no_change(self):
+    count = 0
+
+    def cond(x):
+      nonlocal count
+      count += 1
+      return x < 3
+
+    def body(x):
+      nonlocal count
+      count += 1
+      return x + 1
+
+    for _ in range(3):
+      lax.while_loop(cond, body, ONE)
+    self.assertEqual(count, 2)
+
+  def test_count_that_is_also_read_is_followed(self):
+    def f(x):
+      nonlocal count
+      count += 1
+      return count * x
+
+    for count in 1, 5:
+      want = count + 1
+      self.assertEqual(lax.cond(True, f, jnp.sin, ONE), want)
+
+  def test_bookkeeping_of_a_standard_base_class_is_no_change(self):
+    class Worker(threading.Thread):
+      def step(self, x, _):
+        return self.rate * x, None
+
+      def report(self):
+        return table
+
+    table = {i: [i] for i in range(20_000)}
+    worker = Worker(args=(table,))
+    worker.rate, worker.on_exit, step = 2.0, worker.report, worker.step
+    call = lambda: lax.scan(step, ONE, length=1)[0]
+    self.assertEqual(self.count_traces(call), 0)
+    worker.rate = 3.0
+    self.assertEqual(call(), 3)
+
+  def test_method_that_an_attribute_holds_is_followed(self):
+    class Solver:
+      def double(self, x):
+        return 2 * x
+
+      def triple(self, x):
+        return 3 * x
+
+    solver = Solver()
+    f = lambda x: solver.step(x)
+    for method, want in (solver.double, 2), (solver.triple, 3):
+      solver.step = method
+      self.assertEqual(lax.cond(True, f, f, ONE), want)
+
   def test_lazy_attribute_is_no_change(self):
     class Lazy(Scaler):
       @functools.cached_property
