@@ -14,9 +14,9 @@ $(foreach name,MPI TESTS FILES SUITE CASES JAX JAX_TESTS PYTHON,\
 RUN = @sh build/python.sh build/cli.py $@
 
 .NOTPARALLEL:
-.PHONY: help demo test wheel lint import export check-export check-patches \
-  test-upstream test-downstream bench benchmark-overhead bump bump-continue \
-  bump-abort clean
+.PHONY: help demo test test-sanitized wheel format lint import export \
+  check-export check-patches test-upstream test-downstream bench \
+  benchmark-overhead bump bump-continue bump-abort clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+ ?:.*## / {printf "%-19s %s\n", $$1, $$2}' Makefile
@@ -27,10 +27,16 @@ demo: ## Check a gradient across 2 MPI ranks [MPI=openmpi]
 test: ## Test the installed wheels [MPI=openmpi] [TESTS=tests/mpi]
 	$(RUN) "$$MPI" "$$TESTS"
 
-wheel: ## Build the jax and jaxmpi wheels in dist/
+test-sanitized: ## Run MPI tests under AddressSanitizer and UBSan [TESTS=...]
+	$(RUN) "$$TESTS"
+
+wheel: ## Build the jax and jaxmpi wheels, and their constraints, in dist/
 	$(RUN)
 
-lint: ## Run ruff and mypy
+format: ## Format the Python and the C++
+	$(RUN)
+
+lint: ## Check formats, types, lint and the layers of the Python and the C++
 	$(RUN)
 
 import: ## Turn patches/ into commits to edit, in jax_fork/tree

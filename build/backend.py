@@ -12,8 +12,8 @@ if sys.version_info < (3, 12):  # noqa: UP036
     "Install into an environment of a newer Python."
   )
 
+import fork_wheel
 import sdist
-import wheels
 from project import LOCK, PATCHES, ROOT, locked, reporting, scratch
 
 
@@ -27,13 +27,13 @@ def build_wheel(
   for name in [name for name in os.environ if "_BACKEND_PATH" in name]:
     del os.environ[name]
   with reporting(), locked(LOCK):
-    return pathlib.Path(shutil.copy(wheels.fork(), wheel_directory)).name
+    return pathlib.Path(shutil.copy(fork_wheel.wheel(), wheel_directory)).name
 
 
 def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
   """Packs the pin, the patches and these tools, but none of JAX's source."""
   with reporting(), scratch() as folder:
-    version = wheels.fork_version()
+    version = fork_wheel.version()
     top = f"jax-{version}"
     (folder / "PKG-INFO").write_text(
       f"Metadata-Version: 2.1\nName: jax\nVersion: {version}\n"

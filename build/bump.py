@@ -10,7 +10,7 @@ import commits
 import sdist
 import series
 import tree
-from project import EXTENSION, ROOT, TREE, BuildError, read_text, say, show
+from project import ROOT, TREE, BuildError, say, show
 
 _WAY_ON = (
   "then run `make bump-continue`. `make bump-abort` undoes the bump. The pin "
@@ -44,15 +44,6 @@ def _rebase(*args: str) -> None:
     ) from None
 
 
-def _write_pins(pin: sdist.Pin) -> None:
-  sdist.PIN.write_text(pin.text())
-  path = EXTENSION / "pyproject.toml"
-  text = re.sub(
-    r'("jax(?:lib)?==)[0-9.]+', rf"\g<1>{pin.version}", read_text(path)
-  )
-  path.write_text(text, encoding="utf-8")
-
-
 def _finish() -> None:
   pin, base = _state()
   if tree.git("rev-list", f"HEAD..{base}"):
@@ -73,15 +64,13 @@ def _finish() -> None:
       )
   gone = {p.name for p in series.read()} - {p.name for p in patches}
   tree.write_series(patches)
-  _write_pins(pin)
+  sdist.PIN.write_text(pin.text())
   tree.git("tag", "--force", "stock", base)
   tree.mark_current()
   tree.BUMP.unlink()
   for name in sorted(gone):
     say(f"Dropped {name}: it was skipped, or the release has its changes")
-  say(
-    f"The pin, patches/ and jaxmpi's requirements are now on JAX {pin.version}"
-  )
+  say(f"The pin and patches/ are now on JAX {pin.version}")
 
 
 def start(version: str) -> None:

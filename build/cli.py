@@ -4,39 +4,43 @@ import os
 import pathlib
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable
 
 import bump
 import downstream_tests
 import environments
+import extension
+import fork_wheel
+import lint
+import native
 import patch_tests
 import sdist
-import series
 import tree
 import upstream_tests
-import wheels
 from project import (
   CACHE,
   DIST,
   LOCK,
   ROOT,
-  Arg,
   BuildError,
   locked,
   reporting,
+  run,
   say,
   scratch,
   show,
 )
 
 _DEMO_LIMIT_SECONDS = 600
-
-
-def _run(*command: Arg) -> None:
-  if status := subprocess.run(command, cwd=ROOT, check=False).returncode:
-    sys.exit(status)
+# Between them, these reach every handler, by both ways in.
+_SANITIZED_SAMPLE = [
+  "tests/mpi/staging_test.py",
+  "tests/mpi/messages_test.py::MessagesTest",
+  "tests/mpi/nonblocking_test.py::NonblockingTest",
+  "tests/mpi/load_test.py::LoadTest",
+  "tests/mpi/failures_test.py::ExitTest",
+]
 
 
 def _python(mpi: str, *, tools: bool) -> pathlib.Path:
@@ -54,7 +58,10 @@ def _words(text: str) -> list[str]:
 
 def wheel() -> None:
   with locked(LOCK):
-    for path in wheels.both():
+    built = fork_wheel.wheel(), extension.wheel()
+    for other in set(DIST.glob("*.whl")) - set(built):
+      other.unlink()
+    for path in (*built, fork_wheel.write_constraints()):
       print(show(path))
 
 
@@ -67,30 +74,37 @@ def demo(mpi: str) -> None:
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
   }
-  _run(python.with_name("mpiexec"), "-n", "2", python, "examples/demo.py")
+  run(python.with_name("mpiexec"), "-n", "2", python, "examples/demo.py")
 
 
 def test(mpi: str, selection: str) -> None:
   words = _words(selection)
   python = _python(mpi, tools=True)
   # -P keeps the folders jaxmpi/ and build/ from shadowing installed packages.
-  _run(python, "-P", "-m", "pytest", "-n", "auto", "--maxprocesses=8", *words)
+  run(python, "-P", "-m", "pytest", "-n", "auto", "--maxprocesses=8", *words)
 
 
-def lint() -> None:
+def test_sanitized(selection: str) -> None:
+  """Runs tests on a copy of the installed jaxmpi that has the other library."""
+  words = _words(selection) or _SANITIZED_SAMPLE
   python = _python(environments.DEFAULT_MPI, tools=True)
-  _run(python, "-P", "-m", "ruff", "check")
-  _run(python, "-P", "-m", "mypy")
-  # The files that the patches add are ours too. They are checked as copies, so
-  # that the rest of JAX is not. JAX's style allows `if x: return`.
-  (installed,) = python.parent.parent.glob("lib/*/site-packages")
-  added = [name for patch in series.read() for name in patch.new_files()]
+  (installed,) = python.parent.parent.glob("lib/*/site-packages/jaxmpi")
   with scratch() as folder:
-    copies = [shutil.copy(installed / name, folder) for name in added]
-    options = ["--config=pyproject.toml", "--ignore=E701"]
-    options.append("--config=lint.isort.known-first-party=['jax']")
-    _run(python, "-P", "-m", "ruff", "check", *options, *copies)
-    _run(python, "-P", "-m", "mypy", *copies)
+    shutil.copy(
+      native.sanitized(), shutil.copytree(installed, folder / "jaxmpi")
+    )
+    os.environ |= native.sanitizer_environment() | {"PYTHONPATH": str(folder)}
+    run(python, "-P", "-m", "pytest", *words)
+
+
+def format_() -> None:
+  environments.with_fork()
+  lint.format_all()
+
+
+def lint_() -> None:
+  _python(environments.DEFAULT_MPI, tools=True)
+  lint.check()
 
 
 def import_() -> None:
@@ -136,12 +150,12 @@ def bump_continue() -> None:
 
 def benchmark_overhead() -> None:
   python = environments.with_fork()
-  _run(python, "benchmarks/overhead.py", sdist.stock(sdist.read_pin()))
+  run(python, "benchmarks/overhead.py", sdist.stock(sdist.read_pin()))
 
 
 def bench() -> None:
   python = _python(environments.DEFAULT_MPI, tools=True)
-  _run(python, "benchmarks/speed.py", sdist.stock(sdist.read_pin()))
+  run(python, "benchmarks/speed.py", sdist.stock(sdist.read_pin()))
 
 
 @locked(LOCK)
@@ -154,7 +168,9 @@ _JOBS: dict[str, Callable[..., None]] = {
   "demo": demo,
   "test": test,
   "wheel": wheel,
-  "lint": lint,
+  "test-sanitized": test_sanitized,
+  "format": format_,
+  "lint": lint_,
   "import": import_,
   "export": locked(LOCK)(tree.export_series),
   "check-export": locked(LOCK)(tree.check_export),

@@ -3,7 +3,8 @@
 import pathlib
 import sys
 
-import wheels
+import extension
+import fork_wheel
 from project import (
   LOCK,
   ROOT,
@@ -48,7 +49,7 @@ def _install(
 
   if not stamp.exists() or stamp.read_text() != state():
     say(f"Installing {name}{extra} in {show(folder)}")
-    # pip would keep an older build that has the same version.
+    # pip would keep a copy that has the same version, whatever its files.
     pip("uninstall", "--yes", name, python=python)
     pip("install", f"{wheel}{extra}", python=python)
     stamp.write_text(state())
@@ -68,7 +69,7 @@ def with_fork() -> pathlib.Path:
   """Returns a Python that has the fork and the test tools."""
   with locked(LOCK):
     python = _python(DEFAULT_MPI)
-    _install(python, wheels.fork())
+    _install(python, fork_wheel.wheel())
     _install_tools(python)
   return python
 
@@ -76,10 +77,10 @@ def with_fork() -> pathlib.Path:
 def with_extension(mpi: str, *, tools: bool) -> pathlib.Path:
   """Returns a Python that has both wheels and an MPI."""
   with locked(LOCK):
-    fork, extension = wheels.both()
+    fork, jaxmpi = fork_wheel.wheel(), extension.wheel()
     python = _python(mpi)
     _install(python, fork)
-    _install(python, extension, f"[{mpi}]")
+    _install(python, jaxmpi, f"[{mpi}]")
     if tools:
       _install_tools(python)
   return python

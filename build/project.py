@@ -98,6 +98,12 @@ def output(
   return done.stdout.decode(errors="replace")
 
 
+def run(*command: Arg) -> None:
+  """Runs a command in view. If it fails, this program ends with its status."""
+  if status := subprocess.run(command, cwd=ROOT, check=False).returncode:
+    sys.exit(status)
+
+
 def pip(*args: Arg, python: Arg = sys.executable, failure: str = "") -> None:
   output(python, "-P", "-m", "pip", *args, failure=failure)
 

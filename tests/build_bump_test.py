@@ -9,9 +9,6 @@ class BumpTest(ProjectTestCase):
     super().setUp()
     self.make_series(5, 20)
     self.before = self.snapshot()
-    self.requirements = self.root / "jaxmpi" / "pyproject.toml"
-    self.requirements.parent.mkdir()
-    self.requirements.write_text('a = ["jax==1.2.3", "jaxlib==1.2.3"]')
 
   def conflict(self):
     self.release("1.3.0", CORE.replace("v20 = 20", "v20 = 21"))
@@ -25,9 +22,8 @@ class BumpTest(ProjectTestCase):
       self.pin.read_text(), f'version = "1.3.0"\nsha256 = "{sha256}"\n'
     )
     self.assertIn(b"\n w = 0\n", self.snapshot()["negate-v5.patch"])
-    self.assertEqual(
-      self.requirements.read_text(), 'a = ["jax==1.3.0", "jaxlib==1.3.0"]'
-    )
+    pins = self.call("print(*extension.requirements())")
+    self.assertRegex(pins, r"^jax==1\.3\.0\+fork\.h\w+ jaxlib==1\.3\.0 ")
     self.tree.rename(self.top / "old")
     self.job("check-export")
     self.assertIn("v20 = -20", self.core())
@@ -77,7 +73,7 @@ class BumpTest(ProjectTestCase):
     (self.root / "stale.md").write_text("It is based on JAX 1.2.3.")
     (self.root / "others.md").write_text("1.2.34, 11.2.3, 0.1.2.3 and 1x2x3")
     self.run_command("git", "init")
-    self.run_command("git", "add", "stale.md", "others.md", "jaxmpi", self.pin)
+    self.run_command("git", "add", "stale.md", "others.md", self.pin)
     (self.root / "untracked.md").write_text("1.2.3")
     self.release("1.3.0")
     listing = "These files still name JAX 1.2.3:\n  stale.md\n"

@@ -128,8 +128,8 @@ class ProjectTestCase(absltest.TestCase):
     """Runs a step without the set-up that its make target would do first."""
     code = (
       "import sys; sys.path.insert(0, 'build')\n"
-      "import backend, bump, cli, downstream_tests, patch_tests, project\n"
-      "import upstream_tests, wheels\n"
+      "import backend, bump, cli, downstream_tests, extension, fork_wheel\n"
+      "import layers, native, patch_tests, project, upstream_tests\n"
       f"with project.reporting(): {statement}"
     )
     return self.run_command(sys.executable, "-c", code, fails=fails)

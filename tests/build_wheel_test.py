@@ -38,7 +38,7 @@ class FetchTest(ProjectTestCase):
 
 class WheelTest(ProjectTestCase):
   def wheel(self):
-    said = self.call("wheels.fork()")
+    said = self.call("fork_wheel.wheel()")
     (path,) = (self.root / "dist").iterdir()
     return path, "Building" in said
 
@@ -81,13 +81,6 @@ class WheelTest(ProjectTestCase):
       names,
     )
     self.assertNotIn("core.py", str(names))
-
-  def test_no_compiler(self):
-    for compiler, cause in (("", "none was found"), ("/no/c++", "CXX=/no/c++")):
-      self.env |= {"CXX": compiler, "PATH": str(self.index)}
-      said = self.call("wheels.extension()", fails=True)
-      self.assertIn("needs a C++ compiler", said)
-      self.assertIn(cause, said)
 
 
 class PythonTest(ProjectTestCase):

@@ -162,7 +162,9 @@ class CollectivesTest(RankTest):
 
   @parameterized.parameters(*LINEAR)
   def test_more_elements_than_one_count_holds(self, name):
-    limit = ctypes.c_int64.in_dll(jaxmpi._native.library, "jaxmpi_max_count")
+    limit = ctypes.c_int64.in_dll(
+      jaxmpi._runtime.library.native, "jaxmpi_max_count"
+    )
     self.addCleanup(setattr, limit, "value", limit.value)
     limit.value = 2
     f, twin = LINEAR[name]

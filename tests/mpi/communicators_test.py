@@ -1,5 +1,6 @@
 """Communicators other than the default, and the reuse of compiled calls."""
 
+import collections.abc
 import concurrent.futures
 import functools
 
@@ -27,6 +28,49 @@ class CommunicatorsTest(RankTest):
 
     twin = lambda xs: jnp.concatenate([xs[:1], xs[:-1] ** 2]) * xs.sum(0)
     self.assertMatchesTwin(lambda x: f(x, cart, MPI.SUM), twin, random(size, 3))
+
+  def test_equal_objects_hash_alike_and_share_a_trace(self):
+    cart = self.made(MPI.COMM_WORLD.Create_cart([size]))
+    for a, b in [
+      (cart, MPI.Cartcomm(cart)),
+      (cart, MPI.Intracomm(cart)),
+      (MPI.COMM_WORLD, MPI.Comm.fromhandle(MPI.COMM_WORLD.handle)),
+      (MPI.COMM_NULL, MPI.Intracomm()),
+      (MPI.SUM, MPI.Op(MPI.SUM)),
+    ]:
+      self.assertEqual({a: "found"}.get(b), "found")
+      self.assertIsInstance(a, collections.abc.Hashable)
+    traces = []
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def f(comm):
+      traces.append(comm)
+      return jaxmpi.allreduce(1, comm=comm)
+
+    self.assertEqual([f(cart), f(MPI.Cartcomm(cart))], [size, size])
+    self.assertLen(traces, 1)
+
+  def test_static_communicator_with_the_handle_of_a_freed_one(self):
+    f = jax.jit(lambda comm: comm.size, static_argnums=0)
+    g = jax.jit(lambda comm: jaxmpi.allreduce(1, comm=comm), static_argnums=0)
+    for color, want in [(0, size), (rank, 1), (0, size)]:
+      comm = MPI.COMM_WORLD.Split(color)
+      # JAX's cache keeps this object, and `Free` leaves the handle in it.
+      got = f(MPI.Intracomm(comm)), g(MPI.Intracomm(comm))
+      comm.Free()
+      self.assertEqual(got, (want, want))
+
+  def test_freed_static_communicator_raises(self):
+    f = jax.jit(lambda comm: jaxmpi.allreduce(1, comm=comm), static_argnums=0)
+    comm = MPI.COMM_WORLD.Dup()
+    f(comm)
+    comm.Free()
+    with self.assertRaisesRegex(ValueError, "one that was freed"):
+      f(comm)
+
+  def test_classes_of_mpi4py_stay_immutable(self):
+    with self.assertRaisesRegex(TypeError, "immutable"):
+      MPI.Comm.__hash__ = None
 
   def test_split_with_its_ranks_reversed(self):
     comm = self.made(MPI.COMM_WORLD.Split(rank % 2, -rank))
@@ -74,7 +118,10 @@ class CommunicatorsTest(RankTest):
   def test_eager_message_after_all_arrays_were_deleted(self):
     jaxmpi.sendrecv(rank, 0, *ring())
     for array in jax.live_arrays():
-      if array.shape == (5,) and array.dtype == np.int32:
+      if (
+        array.shape == jaxmpi._ops.envelopes.AVAL.shape
+        and array.dtype == np.int32
+      ):
         array.delete()
     self.assertEqual(jaxmpi.sendrecv(rank, 0, *ring()), ring()[0])
 

@@ -181,6 +181,25 @@ class ImportTest(absltest.TestCase):
     )
     self.assertRegex(job.stderr, "ImportError: .* stock JAX.*pip install")
 
+  def test_only_the_start_up_acts_at_import(self):
+    job = self.python(
+      "import os, signal, sys, unittest.mock, jax, mpi4py\n"
+      "mpi4py.rc.initialize = False\n"
+      "sys.modules['jaxmpi._startup'] = unittest.mock.Mock()\n"
+      "state = lambda: (sys.excepthook, signal.getsignal(signal.SIGINT),\n"
+      "                 os.listdir('/proc/self/task'))\n"
+      "before = state()\n"
+      "import jaxmpi, jaxmpi._checks.signatures, jaxmpi._core.lowering\n"
+      "import jaxmpi._runtime.failures, jaxmpi._runtime.hashing\n"
+      "from mpi4py import MPI\n"
+      "print(MPI.Is_initialized(), MPI.Comm.__hash__, state() == before)"
+    )
+    self.assertEqual(job.stdout, "False None True\n", job.stderr)
+
+  def test_version_is_the_wheels(self):
+    job = self.python("import jaxmpi; print(jaxmpi.__version__)")
+    self.assertRegex(job.stdout, r"^[.\d]+\+h[0-9a-f]{8}$", job.stderr)
+
   def test_one_rank_needs_no_launcher(self):
     job = self.python(
       "import jax, jaxmpi\n"

@@ -8,6 +8,8 @@ import tempfile
 import textwrap
 
 TIME_LIMIT = 180  # Seconds. Only a hang should reach it, on a busy machine too.
+# The path that a GPU's arrays take, with the diagnostics on.
+STAGED = {"JAXMPI_STAGE": "1", "JAXMPI_CHECK": "1", "JAXMPI_TIMEOUT": "150"}
 
 
 def start(ranks, *args, env=None, **options):

@@ -26,7 +26,9 @@ class LoadTest(RankTest):
     """A count that an int cannot hold, or a small one with a lower limit."""
     if FULL:
       return 2**31 + 2048
-    limit = ctypes.c_int64.in_dll(jaxmpi._native.library, "jaxmpi_max_count")
+    limit = ctypes.c_int64.in_dll(
+      jaxmpi._runtime.library.native, "jaxmpi_max_count"
+    )
     self.addCleanup(setattr, limit, "value", limit.value)
     limit.value = 2**16
     return 2**17 + 2048
@@ -121,9 +123,10 @@ class CompilationCacheTest(absltest.TestCase):
                          jaxmpi.isend(x * x, 1 - me, comm=comm)])[0]
         return y * jaxmpi.bcast(x, 0, comm=comm)
 
-      assert jax.jit(jax.grad(f))(me + 2.0) == [21.0, 12.0][me]
-      assert not again or not any("cache_misses" in name for name in hits)
-      assert not again or any("cache_hits" in name for name in hits)
+      gradient = jax.jit(jax.grad(f))(me + 2.0)
+      missed = any("cache_misses" in name for name in hits)
+      found = any("cache_hits" in name for name in hits)
+      os.write(1, f"{me} {gradient} {found and not missed}\\n".encode())
       """
     with tempfile.TemporaryDirectory() as folder:
       env = {
@@ -133,6 +136,10 @@ class CompilationCacheTest(absltest.TestCase):
       for again in "01":
         job = launcher.run_script(2, source, env | {"AGAIN": again})
         self.assertEqual(job.returncode, 0, job.stderr)
+        cached = again == "1"
+        self.assertCountEqual(
+          job.stdout.splitlines(), [f"0 21.0 {cached}", f"1 12.0 {cached}"]
+        )
 
 
 if __name__ == "__main__":

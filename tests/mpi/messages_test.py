@@ -287,7 +287,9 @@ class MessagesTest(RankTest):
 
   @parameterized.named_parameters(RINGS[:2])
   def test_more_elements_than_one_count_holds(self, shift):
-    limit = ctypes.c_int64.in_dll(jaxmpi._native.library, "jaxmpi_max_count")
+    limit = ctypes.c_int64.in_dll(
+      jaxmpi._runtime.library.native, "jaxmpi_max_count"
+    )
     self.addCleanup(setattr, limit, "value", limit.value)
     limit.value = 5
     xs = random(size, 13)

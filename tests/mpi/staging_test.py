@@ -7,6 +7,7 @@ from unittest import mock
 
 import collectives_test
 import jax
+import launcher
 import messages_test
 import nonblocking_test
 import uneven_test
@@ -14,11 +15,9 @@ from absl.testing import absltest
 from harness import RankTest, jaxmpi
 from jax.interpreters import mlir
 
-ENV = {"JAXMPI_STAGE": "1", "JAXMPI_CHECK": "1", "JAXMPI_TIMEOUT": "150"}
-
 
 class SwitchTest(RankTest):
-  env = ENV
+  env = launcher.STAGED
 
   def test_lowers_to_a_host_callback(self):
     text = jax.jit(jaxmpi.allreduce).lower(1.0).as_text()
@@ -52,27 +51,27 @@ def only(*prefixes):
   "matches_twin", "empty", "barrier", "shared_loss", "ties_and_zero_factors2"
 )
 class StagedCollectivesTest(collectives_test.CollectivesTest):
-  env = ENV
+  env = launcher.STAGED
 
 
 @only("moves_every", "nan", "scalars", "operand")
 class StagedDtypesTest(collectives_test.DtypesTest):
-  env = ENV
+  env = launcher.STAGED
 
 
 @only("pytree", "every", "wildcards", "status", "empty", "explicit", "ranks")
 class StagedMessagesTest(messages_test.MessagesTest):
-  env = ENV
+  env = launcher.STAGED
 
 
 @only("ring", "derivatives", "request", "operand", "transposes", "checkpoint")
 class StagedNonblockingTest(nonblocking_test.NonblockingTest):
-  env = ENV
+  env = launcher.STAGED
 
 
 @only("matches_twin", "no_rows")
 class StagedUnevenTest(uneven_test.UnevenTest):
-  env = ENV
+  env = launcher.STAGED
 
 
 if __name__ == "__main__":

@@ -77,7 +77,9 @@ class UnevenTest(RankTest):
 
   @each_call
   def test_more_elements_than_one_count_holds(self, f, twin):
-    limit = ctypes.c_int64.in_dll(jaxmpi._native.library, "jaxmpi_max_count")
+    limit = ctypes.c_int64.in_dll(
+      jaxmpi._runtime.library.native, "jaxmpi_max_count"
+    )
     self.addCleanup(setattr, limit, "value", limit.value)
     limit.value = 7
     self.assertMatchesTwin(f, twin, random(size, 5, 3), order=1)

@@ -14,37 +14,22 @@ Every operation takes a pytree of arrays, and two keywords:
 In the docstrings, `P` is the size of the communicator.
 """
 
-# First, so that stock JAX is refused before MPI starts.
-from jaxmpi import _jax  # noqa: F401
+import importlib.metadata
 
-# isort: split
-# Next, so that an error in the rest ends the job.
-from jaxmpi import _failures  # noqa: F401
+from jaxmpi import _startup
+from jaxmpi._ops.all_to_all import allgather, alltoall, barrier, reduce_scatter
+from jaxmpi._ops.allreduce import allreduce, from_shared, sum_to_shared
+from jaxmpi._ops.linalg import norm, vdot
+from jaxmpi._ops.messages import recv, send, sendrecv
+from jaxmpi._ops.requests import Request, irecv, isend, wait
+from jaxmpi._ops.rooted import bcast, gather, reduce, scatter
+from jaxmpi._ops.scan import scan
+from jaxmpi._ops.uneven import allgatherv, alltoallv, gatherv, scatterv
+from jaxmpi._transforms.check_grads import check_grads
+from jaxmpi._transforms.checkpoint import checkpoint
+from jaxmpi._transforms.stop_gradient import stop_gradient
 
-# isort: split
-from jaxmpi._check_grads import check_grads
-from jaxmpi._checkpoint import checkpoint
-from jaxmpi._collectives import (
-  allgather,
-  alltoall,
-  barrier,
-  bcast,
-  gather,
-  scatter,
-)
-from jaxmpi._linalg import norm, vdot
-from jaxmpi._nonblocking import Request, irecv, isend, wait
-from jaxmpi._point_to_point import recv, send, sendrecv
-from jaxmpi._reductions import (
-  allreduce,
-  from_shared,
-  reduce,
-  reduce_scatter,
-  scan,
-  sum_to_shared,
-)
-from jaxmpi._stop_gradient import stop_gradient
-from jaxmpi._uneven import allgatherv, alltoallv, gatherv, scatterv
+__version__ = importlib.metadata.version("jaxmpi")
 
 __all__ = [
   "Request",
@@ -76,3 +61,5 @@ __all__ = [
   "vdot",
   "wait",
 ]
+
+_startup.start()

@@ -7,7 +7,6 @@ import argparse
 import os
 import platform
 import sys
-from importlib import metadata
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from jax import Array
 from mpi4py import MPI
 
 import jaxmpi
-from jaxmpi import _settings
+from jaxmpi._runtime import settings
 
 _RANK, _SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 # Where each launcher says how many processes it started.
@@ -32,16 +31,16 @@ _LAUNCHERS = {
 def _describe() -> None:
   hosts = set(MPI.COMM_WORLD.allgather(MPI.Get_processor_name()))
   mpi = MPI.Get_library_version().strip("\0\n ").splitlines()[0]
-  staged = _settings.STAGE or jax.default_backend() != "cpu"
+  staged = settings.stage or jax.default_backend() != "cpu"
   facts = {
-    "jaxmpi": metadata.version("jaxmpi"),
+    "jaxmpi": jaxmpi.__version__,
     "jax": f"{jax.__version__}, jaxlib {jaxlib.__version__}",
     "Python": f"{platform.python_version()}, mpi4py {mpi4py.__version__}",
     "MPI": " ".join(mpi.split()),
     "ranks": f"{_SIZE}, on {len(hosts)} host{'s' * (len(hosts) > 1)}",
     "arrays": jax.default_backend() + ", staged through the host" * staged,
-    "check": "on" if _settings.CHECK else "off",
-    "timeout": f"{_settings.TIMEOUT:g} s" if _settings.TIMEOUT else "none",
+    "check": "on" if settings.check else "off",
+    "timeout": f"{settings.timeout:g} s" if settings.timeout else "none",
   }
   if _RANK == 0:
     for name, fact in facts.items():

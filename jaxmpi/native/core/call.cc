@@ -1,0 +1,66 @@
+#include "core/call.h"
+
+#include <chrono>
+#include <cstdarg>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+#include <thread>
+
+namespace jaxmpi {
+namespace {
+
+void Print(const Call& c, const char* format, va_list args) {
+  static constexpr const char* kRoles[] = {"", " (tangent)", " (backward pass)",
+                                           " (replay)"};
+  std::string line = "jaxmpi";
+  if (!c.label.name.empty()) (line += '.') += c.label.name;
+  line += kRoles[static_cast<int>(c.role)];
+  line += " on rank " + std::to_string(c.comm ? c.comm->rank : mpi.world_rank);
+  if (c.comm && c.comm->rank != mpi.world_rank) {
+    line += " (" + std::to_string(mpi.world_rank) + " in COMM_WORLD)";
+  }
+  if (!c.label.source.empty()) (line += " at ") += c.label.source;
+  char* message = nullptr;
+  if (vasprintf(&message, format, args) < 0) message = nullptr;
+  // One write, so that the lines of ranks do not mix.
+  ((line += ": ") += message ? message : format) += '\n';
+  std::fputs(line.c_str(), stderr);
+  std::free(message);
+}
+
+}  // namespace
+
+void Call::Report(const char* format, ...) const {
+  va_list args;
+  va_start(args, format);
+  Print(*this, format, args);
+  va_end(args);
+}
+
+void Call::Fail(const char* format, ...) const {
+  va_list args;
+  va_start(args, format);
+  Print(*this, format, args);
+  va_end(args);
+  EndJob();
+}
+
+void EndJob() {
+  std::fflush(nullptr);
+  // A launcher drops the output that it has not yet forwarded at an abort.
+  std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  int finalized = 0;
+  mpi.Finalized(&finalized);
+  if (!finalized) mpi.Abort(mpi.COMM_WORLD, EXIT_FAILURE);
+  std::_Exit(EXIT_FAILURE);
+}
+
+void Call::FailInMpi(int code) const {
+  char text[8192] = "";
+  int length = 0;
+  mpi.Error_string(code, text, &length);
+  Fail("MPI reports: %s", text);
+}
+
+}  // namespace jaxmpi

@@ -1,0 +1,41 @@
+// The values that both Python and C++ read.
+//
+// _runtime/wire.py declares and explains each of them, and tests/wire_test.py
+// fails if the two differ.
+
+#ifndef JAXMPI_CORE_WIRE_H_
+#define JAXMPI_CORE_WIRE_H_
+
+#include <cstdint>
+
+namespace jaxmpi {
+
+enum class Role : int64_t { kPrimal, kTangent, kBackward, kReplay };
+
+enum class Channel : int64_t { kPlain, kNumbered, kShadow, kReversed };
+
+enum class Reducer : int64_t {
+  kSum,
+  kProd,
+  kMax,
+  kMin,
+  kBand,
+  kBor,
+  kBxor,
+  kLand,
+  kLor,
+  kLxor,
+};
+
+struct Envelope {
+  int32_t peer;
+  int32_t tag;
+  int32_t serial;
+  int32_t mark;
+  int32_t status;
+  int32_t request;
+};
+
+}  // namespace jaxmpi
+
+#endif  // JAXMPI_CORE_WIRE_H_

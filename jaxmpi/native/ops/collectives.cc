@@ -1,0 +1,69 @@
+// Collectives that only move data.
+
+#include <algorithm>
+#include <vector>
+
+#include "core/extent.h"
+#include "ops/operations.h"
+
+namespace jaxmpi {
+
+void Allgather(const Call& c) {
+  Extent row(c, c.in());
+  c.Check(mpi.Allgather(c.in().data, row.count, row.type, c.out().data,
+                        row.count, row.type, c.comm->handle));
+}
+
+void Alltoall(const Call& c) {
+  Extent row(c, c.in(), c.in().count / c.comm->size);
+  c.Check(mpi.Alltoall(c.in().data, row.count, row.type, c.out().data,
+                       row.count, row.type, c.comm->handle));
+}
+
+void Barrier(const Call& c) { c.Check(mpi.Barrier(c.comm->handle)); }
+
+void Bcast(const Call& c, int64_t root) {
+  if (c.in().data != c.out().data) {
+    std::copy_n(c.in().data, c.in().bytes(), c.out().data);
+  }
+  Extent row(c, c.out());
+  c.Check(mpi.Bcast(c.out().data, row.count, row.type, root, c.comm->handle));
+}
+
+void Gather(const Call& c, int64_t root) {
+  Extent row(c, c.in());
+  c.Check(mpi.Gather(c.in().data, row.count, row.type, c.out().data, row.count,
+                     row.type, root, c.comm->handle));
+}
+
+void Scatter(const Call& c, int64_t root) {
+  Extent row(c, c.out());
+  c.Check(mpi.Scatter(c.in().data, row.count, row.type, c.out().data, row.count,
+                      row.type, root, c.comm->handle));
+}
+
+void Copy(const Call& c) {
+  for (size_t i = 0; i < c.inputs.size(); ++i) {
+    std::copy_n(c.inputs[i].data, c.inputs[i].bytes(), c.outputs[i].data);
+  }
+}
+
+// A collective with one message a rank, so no receive of the user's can see it.
+void Shift(const Call& c, int64_t by) {
+  int64_t size = c.comm->size;
+  int dest = c.comm->rank + by, source = c.comm->rank - by;
+  Extent row(c, c.in());
+  thread_local std::vector<int> table;
+  table.assign(3 * size, 0);
+  int *sends = &table[0], *receives = &table[size], *offsets = &table[2 * size];
+  if (0 <= dest && dest < size) sends[dest] = row.count;
+  if (0 <= source && source < size) {
+    receives[source] = row.count;
+  } else {
+    std::fill_n(c.out().data, c.out().bytes(), 0);
+  }
+  c.Check(mpi.Alltoallv(c.in().data, sends, offsets, row.type, c.out().data,
+                        receives, offsets, row.type, c.comm->handle));
+}
+
+}  // namespace jaxmpi

@@ -1,0 +1,64 @@
+// Collectives that move a different number of rows for each rank.
+
+#include <vector>
+
+#include "checks/agreement.h"
+#include "core/extent.h"
+#include "ops/operations.h"
+
+namespace jaxmpi {
+namespace {
+
+// An array cut into a block for each rank. If an int cannot count its elements,
+// the unit is a row. Ranks need not agree on that: the elements are the same.
+struct Blocks {
+  Blocks(const Call& c, const Array& array, Counts rows)
+      : row(c, array, array.row, array.count > jaxmpi_max_count),
+        counts(c.comm->size),
+        offsets(c.comm->size) {
+    if (array.count == 0) return;
+    for (int r = 0, offset = 0; r < c.comm->size; offset += counts[r++]) {
+      counts[r] = rows[r] * row.count;
+      offsets[r] = offset;
+    }
+  }
+
+  Extent row;
+  std::vector<int> counts, offsets;
+};
+
+}  // namespace
+
+void Allgatherv(const Call& c, Counts counts) {
+  Blocks all(c, c.out(), counts);
+  c.Check(mpi.Allgatherv(c.in().data, all.counts[c.comm->rank], all.row.type,
+                         c.out().data, all.counts.data(), all.offsets.data(),
+                         all.row.type, c.comm->handle));
+}
+
+void Gatherv(const Call& c, int64_t root, Counts counts) {
+  Extent mine(c, c.in());
+  Blocks all(c, c.out(), counts);
+  c.Check(mpi.Gatherv(c.in().data, mine.count, mine.type, c.out().data,
+                      all.counts.data(), all.offsets.data(), all.row.type, root,
+                      c.comm->handle));
+}
+
+void Scatterv(const Call& c, int64_t root, Counts counts) {
+  Blocks all(c, c.in(), counts);
+  Extent mine(c, c.out());
+  c.Check(mpi.Scatterv(c.in().data, all.counts.data(), all.offsets.data(),
+                       all.row.type, c.out().data, mine.count, mine.type, root,
+                       c.comm->handle));
+}
+
+void Alltoallv(const Call& c, Counts sendcounts, Counts recvcounts) {
+  if (checking) CompareCounts(c, sendcounts, recvcounts);
+  Blocks sent(c, c.in(), sendcounts), received(c, c.out(), recvcounts);
+  c.Check(mpi.Alltoallv(c.in().data, sent.counts.data(), sent.offsets.data(),
+                        sent.row.type, c.out().data, received.counts.data(),
+                        received.offsets.data(), received.row.type,
+                        c.comm->handle));
+}
+
+}  // namespace jaxmpi

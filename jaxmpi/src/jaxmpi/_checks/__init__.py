@@ -1,0 +1,1 @@
+"""What ranks compare, to find a mistake. It knows no concrete operation."""

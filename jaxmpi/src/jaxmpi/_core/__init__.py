@@ -1,0 +1,1 @@
+"""The one primitive, from a call to its handler. It knows no operation."""

@@ -1,0 +1,123 @@
+"""Lowers the primitive to a call of its C++ handler.
+
+XLA calls it directly on a CPU, and through a host callback on other devices.
+Either way it gets the same operands, and the same attributes by name.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from jaxmpi._core import staging
+from jaxmpi._core.primitive import Operation, mpi_effect, mpi_p
+from jaxmpi._core.site import Site
+from jaxmpi._core.staging import Attributes
+from jaxmpi._runtime import jax_internals, library
+
+type Values = Sequence[Any]
+type Signer = Callable[[Operation, Site, ShapedArray], str]
+
+
+def register(sign: Signer, *, stage_on_cpu: bool) -> None:
+  """`sign` gives the text that a call carries for the checks in C++."""
+  # A callback has an index in its module, so its lowering cannot be shared.
+  mlir.register_lowering(
+    mpi_p, functools.partial(_lower, _staged, sign), cacheable=False
+  )
+  if not stage_on_cpu:
+    rule = functools.partial(_lower, _direct, sign)
+    mlir.register_lowering(mpi_p, rule, platform="cpu")
+
+
+def _lower(
+  emit: Callable[..., Values],
+  sign: Signer,
+  ctx: mlir.LoweringRuleContext,
+  *args: Any,
+  op: Operation,
+  site: Site,
+) -> Values:
+  if op.handler is None:
+    ctx.set_tokens_out(ctx.tokens_in)
+    return args
+  if op.needs_progress:
+    library.native.jaxmpi_start_progress()
+  avals: Any = ctx.avals_in
+  token, *results = emit(
+    ctx.replace(avals_in=[avals[0], *avals]),
+    op,
+    site,
+    _attributes(op, op.handler, site, sign(op, site, avals[1])),
+    [ctx.tokens_in.get(mpi_effect), *args],
+  )
+  ctx.set_tokens_out(mlir.TokenSet({mpi_effect: token}))
+  return [token, *results]
+
+
+def _attributes(
+  op: Operation, handler: str, site: Site, signature: str
+) -> Attributes:
+  """What every handler takes, and the fields that this one asks for."""
+  common = {
+    "name": site.name,
+    "source": site.notes.source if site.notes else "",
+    "signature": signature,
+    "comm": site.comm.id,
+    "role": site.role,
+    "inputs": op.data_operands,
+    "outputs": op.data_results,
+  }
+  fields = {name: getattr(op, name) for name in library.parameters[handler]}
+  return {name: _encode(value) for name, value in (common | fields).items()}
+
+
+def _encode(value: Any) -> Any:
+  if isinstance(value, str):
+    return value.encode(errors="backslashreplace").decode()
+  if isinstance(value, tuple):
+    return np.array(value, np.int64)
+  return value if isinstance(value, bool) else np.int64(value)
+
+
+def _direct(
+  ctx: Any, op: Any, site: Site, attributes: Attributes, args: Values
+) -> Values:
+  rule = functools.partial(
+    jax.ffi.ffi_lowering, library.target(op.handler), has_side_effect=True
+  )
+  *tokens, x = ctx.avals_in[:3]
+  if not op.in_place or x.shape != ctx.avals_out[1].shape:
+    return rule()(ctx, *args, **attributes)
+  # Given a reshaped operand to work on in place, XLA copies it in and out. So
+  # it gets the user's shape again, and the reshapes cancel.
+  row_shape = x.shape[-1:] if site.row_shape is None else site.row_shape
+  aval = x.update(shape=(*x.shape[1:-1], *row_shape))
+  token, y = rule(operand_output_aliases={2: 1})(
+    ctx.replace(avals_in=[*tokens, aval], avals_out=[tokens[0], aval]),
+    *args[:2],
+    jax_internals.lower_reshape(ctx, args[2], aval),
+    **attributes,
+  )
+  return [token, jax_internals.lower_reshape(ctx, y, x)]
+
+
+def _staged(
+  ctx: Any, op: Any, site: Site, attributes: Attributes, args: Values
+) -> Values:
+  ctx = ctx.replace(avals_in=ctx.avals_in[2:], avals_out=ctx.avals_out[1:])
+  results, token, _ = mlir.emit_python_callback(
+    ctx,
+    functools.partial(staging.run, op.handler, attributes, ctx.avals_out),
+    stablehlo.after_all(args[:2]),
+    args[2:],
+    ctx.avals_in,
+    ctx.avals_out,
+    has_side_effect=True,
+  )
+  return [token, *results]

@@ -1,0 +1,1 @@
+"""The operations. A file is a family: public functions beside adjoints."""

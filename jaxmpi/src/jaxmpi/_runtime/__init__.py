@@ -1,0 +1,1 @@
+"""What jaxmpi stands on: JAX's internals, MPI and the C++ library."""

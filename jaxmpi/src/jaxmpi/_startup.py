@@ -1,0 +1,48 @@
+"""All that `import jaxmpi` does to the process, in order.
+
+Other modules only define things, such as a primitive and its rules.
+"""
+
+# This import refuses stock JAX. It precedes that of mpi4py, which starts MPI.
+from jaxmpi._runtime import jax_internals
+
+# isort: split
+import os
+
+from jax.extend import source_info_util
+from mpi4py import MPI
+
+from jaxmpi._checks import signatures
+from jaxmpi._core import lowering, primitive
+from jaxmpi._runtime import communicators, failures, hashing, library, settings
+
+
+def start() -> None:
+  _require_mpi()
+  # From here on ranks wait for each other, so an error must end them all.
+  failures.install_hooks()
+  settings.read()
+
+  communicators.track()
+  library.load(shadow=MPI.COMM_WORLD.Dup())
+  library.native.jaxmpi_start(settings.check, settings.timeout)
+  communicators.release_at_finalize()
+  communicators.set_default(MPI.COMM_WORLD.Dup())
+  hashing.install()
+
+  # JAX then takes the user's line, and not one of ours, as a call's source.
+  source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
+  jax_internals.register_ordered_effect(primitive.MpiEffect)
+  lowering.register(signatures.signature, stage_on_cpu=settings.stage)
+
+
+def _require_mpi() -> None:
+  if not MPI.Is_initialized() or MPI.Is_finalized():
+    raise ImportError("jaxmpi must be imported while MPI is initialized.")
+  if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+    raise ImportError(
+      "jaxmpi needs MPI_THREAD_MULTIPLE, as XLA calls MPI from its own "
+      f"threads, but MPI was started with thread level {MPI.Query_thread()}. "
+      "Leave mpi4py.rc.thread_level at 'multiple', and use an MPI that "
+      "supports it."
+    )

@@ -1,0 +1,1 @@
+"""What acts on whole functions that communicate."""
