@@ -73,11 +73,17 @@ class LoneTokenTest(TokenTestCase):
 class TokenResultTest(TokenTestCase):
   def test_token_returned_twice(self):
     # In a process of its own, because the failure is an abort.
-    program = "import jax; jax.jit(lambda t: (t, t))(jax.lax.create_token())"
+    program = (
+      "import jax; tokens = jax.jit(lambda t: (t, t))(jax.lax.create_token())\n"
+      "print(*map(jax.typeof, jax.block_until_ready(tokens)))"
+    )
     result = subprocess.run(
       [sys.executable, "-c", program], capture_output=True, timeout=120
     )
     self.assertEqual(result.returncode, 0, result.stderr)
+    self.assertEqual(
+      result.stdout.split(), [str(jax.typeof(lax.create_token())).encode()] * 2
+    )
 
   @parameterized.named_parameters(
     ("same", lambda t, u: (t, t)),

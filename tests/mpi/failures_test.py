@@ -1,6 +1,7 @@
 """A mistake on one rank ends the whole job, and names its cause."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -157,12 +158,17 @@ class MistakeTest(parameterized.TestCase):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with launcher.start(2, "-P", "-c", source, **pipes) as job:
       try:
-        job.stdout.readline()
+        spoke, _, _ = select.select([job.stdout], [], [], launcher.TIME_LIMIT)
+        first_line = job.stdout.readline() if spoke else ""
         job.send_signal(signal.SIGINT)
-        job.communicate(timeout=launcher.TIME_LIMIT)
+        _, stderr = job.communicate(timeout=launcher.TIME_LIMIT)
       finally:
         launcher.stop(job)
+    self.assertEqual(first_line, "ready\n", stderr)
     self.assertNotEqual(job.returncode, 0)
+    self.assertRegex(
+      stderr, "jaxmpi.recv on rank .: interrupted, after waiting"
+    )
 
 
 class ExitTest(parameterized.TestCase):

@@ -2,16 +2,19 @@
 
 The test process never starts MPI. It keeps one job for each number of ranks
 and environment, and tells it over a socket which method to run next. After a
-failure, a hang or an abort, the next test gets a new job.
+failure, a hang or an abort, the next test gets a new job. The jobs end with the
+test run, which fails if one of them does not end well.
 
 `jaxmpi`, `MPI`, `rank` and `size` exist only on the ranks, so use them only
 inside test methods.
 """
 
 import atexit
+import contextlib
 import importlib
 import os
 import socket
+import subprocess
 import sys
 import tempfile
 import unittest
@@ -50,9 +53,12 @@ class RankTest(parameterized.TestCase):
     test = [module.removesuffix(".py"), type(self).__name__]
     kind = self.ranks, *self.env.items()
     job = _jobs.pop(kind, None) or _Job(self.ranks, self.env)
-    if fault := job.run([*test, self._testMethodName], self.time_limit):
+    fault, skip = job.run([*test, self._testMethodName], self.time_limit)
+    if fault:
       self.fail(f"{fault}\n{job.stop()}")
     _jobs[kind] = job
+    if skip:
+      self.skipTest(skip)
 
   def assertClose(self, got, want, tolerance=1e-10):
     """Checks the structure, the shapes and the values of two pytrees."""
@@ -145,20 +151,25 @@ class _Job:
           raise RuntimeError(f"No job started:\n{self.stop()}") from None
 
   def run(self, test, time_limit):
-    """Returns the first fault on any rank, or None."""
-    for link in self.ranks:
-      link.send(test)
-    busy = list(self.ranks)
-    while busy:
-      ready = connection.wait(busy, time_limit)
-      if not ready:
-        return f"No result within {time_limit} seconds."
-      try:
-        if fault := ready[0].recv():
-          return fault
-      except (EOFError, ConnectionError):
-        return "The job died."
-      busy.remove(ready[0])
+    """Returns the first fault on any rank, and a rank's reason to skip."""
+    self.last_test = ".".join(test)
+    skip = ""
+    try:
+      for link in self.ranks:
+        link.send(test)
+      busy = list(self.ranks)
+      while busy:
+        ready = connection.wait(busy, time_limit)
+        if not ready:
+          return f"No result within {time_limit} seconds.", ""
+        fault, skipped = ready[0].recv()
+        if fault:
+          return fault, ""
+        skip = skip or skipped
+        busy.remove(ready[0])
+    except (EOFError, ConnectionError):
+      return "The job died.", ""
+    return "", skip
 
   def stop(self):
     """Ends the job, and returns its output."""
@@ -168,16 +179,33 @@ class _Job:
       return self.log.read()
 
   def finish(self):
-    for link in self.ranks:
-      link.send(None)
+    """Lets the ranks exit. Returns what went wrong, if anything did."""
+    with contextlib.suppress(ConnectionError):  # The status then tells.
+      for link in self.ranks:
+        link.send(None)
     try:
-      self.process.wait(30)
-    finally:
-      self.stop()
+      status = self.process.wait(launcher.TIME_LIMIT)
+    except subprocess.TimeoutExpired:
+      status = "none, as it hung"
+    output = self.stop()
+    if status != 0:
+      return f"After {self.last_test}, a job's status was {status}:\n{output}"
 
 
 _jobs = {}
-atexit.register(lambda: [job.finish() for job in _jobs.values()])
+
+
+def finish_jobs():
+  """Ends the jobs, and returns what went wrong. conftest.py calls this."""
+  faults = [_jobs.pop(kind).finish() for kind in list(_jobs)]
+  return "\n".join(filter(None, faults))
+
+
+@atexit.register
+def _finish_without_pytest():
+  if faults := finish_jobs():
+    print(faults, file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 def serve():
@@ -187,6 +215,7 @@ def serve():
       result = unittest.TestResult()
       getattr(importlib.import_module(module), case)(method).run(result)
       faults = [f"Rank {rank}: {t}" for _, t in result.errors + result.failures]
+      skips = [f"Rank {rank}: {reason}" for _, reason in result.skipped]
       if not faults:
         jax.effects_barrier()
-      link.send("\n".join(faults))
+      link.send(("\n".join(faults), "\n".join(skips)))
