@@ -46,12 +46,14 @@ def pytree() -> None:
     "eager": in_python,
   }
   for name, way in ways.items():
-    tree, each, one, pure = medians({
-      "tree": functools.partial(way, jaxmpi.allreduce, leaves),
-      "each": functools.partial(way, by_leaf, leaves),
-      "one": functools.partial(way, jaxmpi.allreduce, jnp.stack(leaves)),
-      "pure": functools.partial(way, negate, leaves),
-    })
+    tree, each, one, pure = medians(
+      {
+        "tree": functools.partial(way, jaxmpi.allreduce, leaves),
+        "each": functools.partial(way, by_leaf, leaves),
+        "one": functools.partial(way, jaxmpi.allreduce, jnp.stack(leaves)),
+        "pure": functools.partial(way, negate, leaves),
+      }
+    )
     show(
       f"  {name:6} as a pytree {tree:.1f}, by leaf {each:.1f} "
       f"(ratio {tree / each:.3f}), as one array {one:.1f}; "
@@ -73,10 +75,12 @@ def halo() -> None:
     args = truth[mine], start[:, *mine], start[:, *mine]
     alone = functools.partial(heat.misfit, halo=heat.edges)
     programs = jax.grad(heat.loss), heat.loss, jax.grad(alone), alone
-    times = medians({
-      str(i): functools.partial(repeated, jax.jit(f), args)
-      for i, f in enumerate(programs)
-    })
+    times = medians(
+      {
+        str(i): functools.partial(repeated, jax.jit(f), args)
+        for i, f in enumerate(programs)
+      }
+    )
     with_mpi, without = times[0] / times[1], times[2] / times[3]
     show(
       f"  {n} by {n}: {with_mpi:.2f} with MPI, {without:.2f} for one block "

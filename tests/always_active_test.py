@@ -9,13 +9,13 @@ from jax._src import config
 from jax._src import test_util as jtu
 from jax.interpreters import ad
 from toy_ops import (
-    MATRIX,
-    Op,
-    active,
-    ordered,
-    take_log,
-    with_custom_jvp,
-    with_custom_vjp,
+  MATRIX,
+  Op,
+  active,
+  ordered,
+  take_log,
+  with_custom_jvp,
+  with_custom_vjp,
 )
 
 X = np.float32([0.3, -0.7, 0.5])
@@ -28,48 +28,55 @@ def one_step(f, x):
 
 
 def one_trip(f, x):
-  return lax.while_loop(lambda s: s[0], lambda s: (False, f(s[1])),
-                        (True, x))[1]
+  return lax.while_loop(lambda s: s[0], lambda s: (False, f(s[1])), (True, x))[
+    1
+  ]
 
 
 WRAPPERS = {
-    "plain": lambda f: f,
-    "jit": jax.jit,
-    "remat": jax.checkpoint,
-    "scan": lambda f: lambda x: one_step(f, x),
-    "cond": lambda f: lambda x: lax.cond(True, f, jnp.sin, x),
-    "switch": lambda f: lambda x: lax.switch(2, [jnp.sin, jnp.cos, f], x),
-    "remat_scan": lambda f: jax.checkpoint(lambda x: one_step(f, x)),
-    "custom_jvp": with_custom_jvp,
-    "jit_custom_jvp": lambda f: jax.jit(with_custom_jvp(f)),
+  "plain": lambda f: f,
+  "jit": jax.jit,
+  "remat": jax.checkpoint,
+  "scan": lambda f: lambda x: one_step(f, x),
+  "cond": lambda f: lambda x: lax.cond(True, f, jnp.sin, x),
+  "switch": lambda f: lambda x: lax.switch(2, [jnp.sin, jnp.cos, f], x),
+  "remat_scan": lambda f: jax.checkpoint(lambda x: one_step(f, x)),
+  "custom_jvp": with_custom_jvp,
+  "jit_custom_jvp": lambda f: jax.jit(with_custom_jvp(f)),
 }
 REVERSE_WRAPPERS = WRAPPERS | {
-    "custom_vjp": with_custom_vjp,
-    "jit_custom_vjp": lambda f: jax.jit(with_custom_vjp(f)),
-    "remat_custom_vjp": lambda f: jax.checkpoint(with_custom_vjp(f)),
+  "custom_vjp": with_custom_vjp,
+  "jit_custom_vjp": lambda f: jax.jit(with_custom_vjp(f)),
+  "remat_custom_vjp": lambda f: jax.checkpoint(with_custom_vjp(f)),
 }
 
 
 def bystander(call):
   """Neither the operand nor the result of `call` has to do with the input."""
+
   def f(x):
     call(X)
-    return jnp.sum(x ** 3)
+    return jnp.sum(x**3)
+
   return f
 
 
 def solve(matvec, rhs):
   """Solves `x + matvec(x) / 8 = rhs`, in a loop that reverse mode refuses."""
+
   def iterate(operator, rhs):
     return lax.while_loop(
-        lambda s: s[0] < 8, lambda s: (s[0] + 1, s[1] + rhs - operator(s[1])),
-        (0, rhs))[1]
-  return lax.custom_linear_solve(lambda x: x + matvec(x) / 8, rhs, iterate,
-                                 iterate)
+      lambda s: s[0] < 8,
+      lambda s: (s[0] + 1, s[1] + rhs - operator(s[1])),
+      (0, rhs),
+    )[1]
+
+  return lax.custom_linear_solve(
+    lambda x: x + matvec(x) / 8, rhs, iterate, iterate
+  )
 
 
 class AlwaysActiveTest(jtu.JaxTestCase):
-
   def setUp(self):
     super().setUp()
     take_log()
@@ -104,9 +111,9 @@ class AlwaysActiveTest(jtu.JaxTestCase):
     call = WRAPPERS[wrapper](a)
     y, pull = jax.vjp(lambda x: bystander(call)(x) + b(x).sum(), X)
     take_log()
-    dy, = jax.linear_transpose(pull, y)((X,))
+    (dy,) = jax.linear_transpose(pull, y)((X,))
     self.assertEqual(take_log(dy), "aTT bTT")
-    self.assertAllClose(dy, np.sum(3 * X ** 3 + M @ X))
+    self.assertAllClose(dy, np.sum(3 * X**3 + M @ X))
 
   def test_no_differentiated_input(self):
     _, pull = jax.vjp(lambda: a(X))
@@ -131,15 +138,17 @@ class AlwaysActiveTest(jtu.JaxTestCase):
     f = bystander(lambda x: one_trip(a, x))
     self.assertEqual(take_log(jax.jvp(f, (X,), (X,))), "a a'")
 
-  @parameterized.product(mode=[jax.linearize, jax.vjp],
-                         wrap=[lambda f: f, jax.checkpoint])
+  @parameterized.product(
+    mode=[jax.linearize, jax.vjp], wrap=[lambda f: f, jax.checkpoint]
+  )
   def test_while_refuses_other_modes(self, mode, wrap):
     with self.assertRaisesRegex(NotImplementedError, "while_loop.*lax.scan"):
       mode(wrap(bystander(lambda x: one_trip(a, x))), X)
 
   def test_while_predicate_opts_out(self):
     count = lambda x: lax.while_loop(
-        lambda n: n * a(x)[1] < 0.1, lambda n: n + 1, 0)
+      lambda n: n * a(x)[1] < 0.1, lambda n: n + 1, 0
+    )
     ct = jax.grad(lambda x: count(X) * x.sum())(X)
     self.assertEqual(take_log(ct), "a a")
     self.assertAllClose(ct, np.ones_like(X))
@@ -155,8 +164,9 @@ class AlwaysActiveTest(jtu.JaxTestCase):
   def test_linear_solve_with_constant_inputs(self, wrap):
     ct = jax.grad(wrap(lambda x: solve(a, x).sum()))(X)
     calls = take_log(ct)
-    self.assertAllClose(ct, np.linalg.inv(np.eye(3) + M / 8).sum(0),
-                        check_dtypes=False, atol=1e-5)
+    self.assertAllClose(
+      ct, np.linalg.inv(np.eye(3) + M / 8).sum(0), check_dtypes=False, atol=1e-5
+    )
     ct = jax.grad(wrap(bystander(lambda x: solve(a, x))))(X)
     self.assertEqual(take_log(ct), calls)
 
@@ -164,8 +174,9 @@ class AlwaysActiveTest(jtu.JaxTestCase):
     ct = jax.grad(bystander(with_custom_vjp(a)))(X)
     self.assertEqual(take_log(ct), "a aT")
 
-  @parameterized.product(custom=[with_custom_jvp, with_custom_vjp],
-                         wrap=[lambda f: f, jax.jit])
+  @parameterized.product(
+    custom=[with_custom_jvp, with_custom_vjp], wrap=[lambda f: f, jax.jit]
+  )
   def test_custom_function_that_takes_a_token(self, custom, wrap):
     call = wrap(lambda x: custom(Op("a", ordered=True))(x, lax.create_token()))
     self.assertEqual(take_log(jax.grad(bystander(call))(X)), "a aT")
@@ -205,8 +216,10 @@ class AlwaysActiveTest(jtu.JaxTestCase):
       jax.grad(bystander(lambda _: f(1)))(X)
 
   def test_other_primitive_with_constant_inputs_raises(self):
-    with (config.custom_vjp3(True),
-          self.assertRaisesRegex(NotImplementedError, "always-active")):
+    with (
+      config.custom_vjp3(True),
+      self.assertRaisesRegex(NotImplementedError, "always-active"),
+    ):
       jax.grad(bystander(with_custom_vjp(a)))(X)
 
   def test_hijax_custom_vjp_with_unused_result(self):
@@ -244,8 +257,9 @@ class AlwaysActiveTest(jtu.JaxTestCase):
       return a(x.value) * scale.value, scale.value
 
     f = jax.custom_vjp(lambda x, scale: a(x) * scale)
-    f.defvjp(fwd, lambda scale, ct: (a.T(ct * scale), None),
-             symbolic_zeros=True)
+    f.defvjp(
+      fwd, lambda scale, ct: (a.T(ct * scale), None), symbolic_zeros=True
+    )
     ct = jax.grad(lambda x: jax.jit(f)(x, 2.0).sum())(X)
     self.assertAllClose(ct, 2 * M.sum(0))
 

@@ -24,12 +24,12 @@ def grad_of_sum(f):
 
 def repeat(times, step, x):
   """A while loop that lax cannot turn into a scan."""
-  return lax.while_loop(lambda c: c[0] < times,
-                        lambda c: (c[0] + 1, step(c[1])), (0, x))[1]
+  return lax.while_loop(
+    lambda c: c[0] < times, lambda c: (c[0] + 1, step(c[1])), (0, x)
+  )[1]
 
 
 class EffectsAdTest(jtu.JaxTestCase):
-
   def setUp(self):
     super().setUp()
     take_log()
@@ -44,10 +44,11 @@ class EffectsAdTest(jtu.JaxTestCase):
     self.assertAllClose(ct, M.sum(0))
 
   @parameterized.named_parameters(
-      ("cond", lambda x: lax.cond(x[0] > 0, a, jnp.sin, x)),
-      ("remat", jax.checkpoint(a)),
-      ("remat_cond", jax.checkpoint(lambda x: lax.cond(x[0] > 0, a, a, x))),
-      ("remat_remat", jax.checkpoint(jax.checkpoint(a))))
+    ("cond", lambda x: lax.cond(x[0] > 0, a, jnp.sin, x)),
+    ("remat", jax.checkpoint(a)),
+    ("remat_cond", jax.checkpoint(lambda x: lax.cond(x[0] > 0, a, a, x))),
+    ("remat_remat", jax.checkpoint(jax.checkpoint(a))),
+  )
   def test_unused_call_is_transposed(self, call):
     def f(x):
       call(x)
@@ -61,12 +62,14 @@ class EffectsAdTest(jtu.JaxTestCase):
     f = lambda x: lax.scan(lambda x, _: (x * tick(), None), x, length=3)[0]
     self.assertAllClose(jax.value_and_grad(f)(1.0), (24.0, 24.0))
 
-  @parameterized.product(outer=[lambda f: f, jax.checkpoint],
-                         inner=[lambda f: f, jax.jit])
+  @parameterized.product(
+    outer=[lambda f: f, jax.checkpoint], inner=[lambda f: f, jax.jit]
+  )
   def test_invariant_ordered_effect_stays_in_scan(self, outer, inner):
     step = inner(lambda x, w: x * a(w))
-    f = outer(lambda x, w: lax.scan(
-        lambda x, _: (step(x, w), None), x, length=2)[0])
+    f = outer(
+      lambda x, w: lax.scan(lambda x, _: (step(x, w), None), x, length=2)[0]
+    )
     ct = grad_of_sum(lambda x: f(x, X))(X)
     self.assertEqual(take_log(ct), "a a")
     self.assertAllClose(ct, (M @ X) ** 2)
@@ -91,8 +94,9 @@ class EffectsAdTest(jtu.JaxTestCase):
   @parameterized.parameters(lambda f: f, jax.checkpoint)
   def test_linearized_while_that_needs_an_effect_raises(self, wrap):
     f = wrap(lambda x: repeat(2, lambda x: x * a(X), x))
-    with self.assertRaisesRegex(NotImplementedError,
-                                "linearize.*while_loop.*Use jax.jvp"):
+    with self.assertRaisesRegex(
+      NotImplementedError, "linearize.*while_loop.*Use jax.jvp"
+    ):
       jax.linearize(f, X)
 
   def test_batched_predicate_with_effect(self):
@@ -117,8 +121,10 @@ class EffectsAdTest(jtu.JaxTestCase):
   def test_remat3_refuses_an_effect_that_only_a_rule_has(self):
     f = jax.custom_vjp(jnp.sin)
     f.defvjp(lambda x: (jnp.sin(x), a(x)), lambda r, ct: (r * ct,))
-    with (config.remat3(True),
-          self.assertRaisesRegex(NotImplementedError, "jax_remat3.*repeat")):
+    with (
+      config.remat3(True),
+      self.assertRaisesRegex(NotImplementedError, "jax_remat3.*repeat"),
+    ):
       grad_of_sum(jax.checkpoint(f))(X)
 
   def test_linear_call(self):
@@ -138,8 +144,9 @@ class EffectsAdTest(jtu.JaxTestCase):
   def test_unused_linear_call_that_is_always_active_keeps_its_result(self):
     def f(x):
       # What the transpose adds stands for a peer's cotangent.
-      linear_call(lambda _, x: active("a")(x),
-                  lambda _, ct: active("b")(ct) + 1, (), x)
+      linear_call(
+        lambda _, x: active("a")(x), lambda _, ct: active("b")(ct) + 1, (), x
+      )
       return x
 
     ct = grad_of_sum(f)(X)
@@ -148,7 +155,6 @@ class EffectsAdTest(jtu.JaxTestCase):
 
 
 class UnusedCustomVjpTest(jtu.JaxTestCase):
-
   def setUp(self):
     super().setUp()
     take_log()

@@ -21,9 +21,7 @@ class FlaxTest(jtu.JaxTestCase):
 
     rngs = nnx.Rngs(0)
     f = jax.custom_vjp(lambda x: x)
-    f.defvjp(
-      lambda x: (x, jax.random.uniform(rngs())), lambda r, ct: (r * ct,)
-    )
+    f.defvjp(lambda x: (x, jax.random.uniform(rngs())), lambda r, ct: (r * ct,))
     self.assertEqual(jax.grad(f)(1.0), jax.random.uniform(nnx.Rngs(0)()))
 
 

@@ -12,7 +12,6 @@ PAGE = pathlib.Path(__file__).parents[1] / "docs" / "primitives.md"
 
 
 class PrimitivesPageTest(jtu.JaxTestCase):
-
   def test_code_runs_and_leaves_no_message(self):
     names = {}
     for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S):

@@ -19,10 +19,13 @@ COUNT = os.environ.get("RANDOM_PROGRAMS")
 
 @jtu.with_config(jax_enable_x64=True)
 class RandomProgramsTest(jtu.JaxTestCase):
-
   @hypothesis.settings(
-      max_examples=int(COUNT or 15), derandomize=COUNT is None, deadline=None,
-      database=None, suppress_health_check=list(hypothesis.HealthCheck))
+    max_examples=int(COUNT or 15),
+    derandomize=COUNT is None,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+  )
   @hypothesis.given(programs.cases())
   def test_values_and_calls(self, case):
     f = plain = programs.on_jax(case)
@@ -53,7 +56,8 @@ class RandomProgramsTest(jtu.JaxTestCase):
     if "custom_vjp" not in text:  # which has no forward mode
       u, v = programs.X, programs.V
       pushed, (pulled,) = jax.jit(
-          lambda x: (jax.jvp(f, (x,), (u,))[1], jax.vjp(f, x)[1](v)))(u)
+        lambda x: (jax.jvp(f, (x,), (u,))[1], jax.vjp(f, x)[1](v))
+      )(u)
       np.testing.assert_allclose(pushed @ v, pulled @ u, atol=1e-12)
 
 

@@ -9,32 +9,34 @@ from jax._src import test_util as jtu
 from jax.extend.core import AbstractToken, Primitive
 from jax.interpreters import ad
 from toy_ops import (
-    MATRIX,
-    Op,
-    must_follow,
-    take_log,
-    with_custom_jvp,
-    with_custom_vjp,
+  MATRIX,
+  Op,
+  must_follow,
+  take_log,
+  with_custom_jvp,
+  with_custom_vjp,
 )
 
 X = np.float32([0.3, -0.7, 0.5])
 M = np.float32(MATRIX)
 
 STYLES = {
-    "one_chain": lambda label: Op(label, one_chain=True),
-    "two_chains": Op,
-    "custom_jvp": lambda label: with_custom_jvp(Op(label)),
-    "custom_vjp": lambda label: with_custom_vjp(Op(label)),
+  "one_chain": lambda label: Op(label, one_chain=True),
+  "two_chains": Op,
+  "custom_jvp": lambda label: with_custom_jvp(Op(label)),
+  "custom_vjp": lambda label: with_custom_vjp(Op(label)),
 }
 FORWARD_STYLES = [name for name in STYLES if name != "custom_vjp"]
 
 
 def twice(op):
   """Only the token orders these two calls."""
+
   def f(x):
     x1, token = op("a")(x, lax.create_token())
     x2, token = op("b")(x, token)
     return jnp.sum(x1 + x2)
+
   return f
 
 
@@ -50,7 +52,6 @@ def doubling(jvp):
 
 
 class TokenAdTest(jtu.JaxTestCase):
-
   def setUp(self):
     super().setUp()
     take_log()
@@ -62,6 +63,7 @@ class TokenAdTest(jtu.JaxTestCase):
 
   def test_rule_with_fresh_tokens(self):
     """The transposed calls return two cotangents for one token."""
+
     def jvp(p, x, token, dx, _):
       return p.bind(x, token), p.bind(dx, lax.create_token())
 
@@ -75,8 +77,10 @@ class TokenAdTest(jtu.JaxTestCase):
   @parameterized.parameters(*FORWARD_STYLES)
   def test_forward_mode_is_one_chain(self, style):
     f = lambda x: jax.jvp(twice(STYLES[style]), (x,), (x,))
-    self.assertEqual(must_follow(f, X), {
-        "a": set(), "a'": {"a"}, "b": {"a", "a'"}, "b'": {"a", "a'", "b"}})
+    self.assertEqual(
+      must_follow(f, X),
+      {"a": set(), "a'": {"a"}, "b": {"a", "a'"}, "b'": {"a", "a'", "b"}},
+    )
 
   @parameterized.parameters(*FORWARD_STYLES)
   def test_linearize_runs_primal_calls_first(self, style):
@@ -89,8 +93,10 @@ class TokenAdTest(jtu.JaxTestCase):
   @parameterized.product(style=list(STYLES), wrap=[lambda f: f, jax.jit])
   def test_reverse_mode_is_one_chain(self, style, wrap):
     f = jax.value_and_grad(wrap(twice(STYLES[style])))
-    self.assertEqual(must_follow(f, X), {
-        "a": set(), "b": {"a"}, "bT": {"a", "b"}, "aT": {"a", "b", "bT"}})
+    self.assertEqual(
+      must_follow(f, X),
+      {"a": set(), "b": {"a"}, "bT": {"a", "b"}, "aT": {"a", "b", "bT"}},
+    )
 
   @parameterized.parameters(lambda f: f, jax.jit)
   def test_backward_pass_waits_for_a_call_with_no_derivative(self, wrap):
@@ -143,8 +149,10 @@ class TokenAdTest(jtu.JaxTestCase):
     def f(x):
       y, token = Op("a")(x, lax.create_token())
       _, z, token = lax.while_loop(
-          lambda s: s[0] < 2, lambda s: (s[0] + 1, *Op("b")(*s[1:])),
-          (0, X, token))
+        lambda s: s[0] < 2,
+        lambda s: (s[0] + 1, *Op("b")(*s[1:])),
+        (0, X, token),
+      )
       return jnp.sum(y * z)
 
     with self.assertRaisesRegex(ValueError, "Reverse.*while_loop.*token"):
@@ -160,14 +168,17 @@ class TokenAdTest(jtu.JaxTestCase):
   @parameterized.parameters(lambda f: f, jax.checkpoint)
   def test_reverse_mode_through_shard_map(self, wrap):
     mesh = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,))
-    f = jax.shard_map(lambda x: Op("a")(x, lax.create_token())[0], mesh=mesh,
-                      in_specs=jax.P(), out_specs=jax.P())
+    f = jax.shard_map(
+      lambda x: Op("a")(x, lax.create_token())[0],
+      mesh=mesh,
+      in_specs=jax.P(),
+      out_specs=jax.P(),
+    )
     ct = jax.jit(jax.grad(lambda x: wrap(f)(x).sum()))(X)
     self.assertAllClose(ct, M.sum(0))
 
 
 class LinkTest(jtu.JaxTestCase):
-
   def program(self, x):
     """Two calls, where the second waits for the tangent of the first."""
     from jax._src.interpreters.ad_tokens import link

@@ -24,22 +24,25 @@ DERIVATIVES = ("jvp", "linearize", "vjp")
 # How an operation is ordered: the arguments of `toy_ops.Op`, and whether the
 # program threads a token through it.
 CARRIERS = {
-    "token": ({}, True),
-    "one_chain_token": ({"one_chain": True}, True),
-    "active_token": ({"active": True}, True),
-    "active_one_chain_token": ({"active": True, "one_chain": True}, True),
-    "ordered": ({"ordered": True}, False),
-    "active_ordered": ({"active": True, "ordered": True}, False),
+  "token": ({}, True),
+  "one_chain_token": ({"one_chain": True}, True),
+  "active_token": ({"active": True}, True),
+  "active_one_chain_token": ({"active": True, "one_chain": True}, True),
+  "ordered": ({"ordered": True}, False),
+  "active_ordered": ({"active": True, "ordered": True}, False),
 }
 PURE = {
-    "constant": lambda np, a, b, n: np.ones(3) / 2,
-    "copy": lambda np, a, b, n: a,
-    "product": lambda np, a, b, n: np.sin(a) * b,
-    "sum": lambda np, a, b, n: np.cos(a + b),
-    "count": lambda np, a, b, n: a / np.asarray(1 + n % 3, float),
+  "constant": lambda np, a, b, n: np.ones(3) / 2,
+  "copy": lambda np, a, b, n: a,
+  "product": lambda np, a, b, n: np.sin(a) * b,
+  "sum": lambda np, a, b, n: np.cos(a + b),
+  "count": lambda np, a, b, n: a / np.asarray(1 + n % 3, float),
 }
-RULES = {"call": lambda op: op, "custom_jvp": toy_ops.with_custom_jvp,
-         "custom_vjp": toy_ops.with_custom_vjp}
+RULES = {
+  "call": lambda op: op,
+  "custom_jvp": toy_ops.with_custom_jvp,
+  "custom_vjp": toy_ops.with_custom_vjp,
+}
 
 
 @dataclasses.dataclass
@@ -52,9 +55,13 @@ class Case:
 @st.composite
 def cases(draw):
   """Cases that the contract supports: it refuses some of the combinations."""
-  transforms = draw(st.lists(
-      st.sampled_from([*DERIVATIVES, "jit", "vmap", "remat"]), min_size=1,
-      max_size=3).filter(lambda ts: sum(t in DERIVATIVES for t in ts) < 3))
+  transforms = draw(
+    st.lists(
+      st.sampled_from([*DERIVATIVES, "jit", "vmap", "remat"]),
+      min_size=1,
+      max_size=3,
+    ).filter(lambda ts: sum(t in DERIVATIVES for t in ts) < 3)
+  )
   derivatives = [t for t in transforms if t in DERIVATIVES]
   calls = ["call", "call", "custom_jvp"]
   blocks = ["jit", "remat", "vmap", "scan", "closure_scan", "cond", "switch"]
@@ -80,7 +87,7 @@ def cases(draw):
 
 
 def _assign(floats, index, value):
-  return (*floats[:index], value, *floats[index + 1:])
+  return (*floats[:index], value, *floats[index + 1 :])
 
 
 def _interpret(program, floats, n, log):
@@ -96,8 +103,12 @@ def _interpret(program, floats, n, log):
       for _ in range(2):
         floats, n = _interpret(a, (start, *floats[1:]), n, log)
     else:
-      bodies = {"scan": [a, a], "while": [a, a], "cond": [[b, a][n % 2]],
-                "switch": [[a, b, []][n % 3]]}.get(kind, [a])
+      bodies = {
+        "scan": [a, a],
+        "while": [a, a],
+        "cond": [[b, a][n % 2]],
+        "switch": [[a, b, []][n % 3]],
+      }.get(kind, [a])
       for body in bodies:
         floats, n = _interpret(body, floats, n, log)
   return floats, n
@@ -105,6 +116,7 @@ def _interpret(program, floats, n, log):
 
 def _stage(program, state, options):
   """`state` is the floats, the integer and a token or None."""
+
   def run(body):
     return lambda state: _stage(body, state, options)
 
@@ -115,8 +127,9 @@ def _stage(program, state, options):
       state = _assign(floats, a, value), n + 1, token
     elif kind in RULES:
       op = RULES[kind](toy_ops.Op(label, **options))
-      y, token = op(floats[b], token) if token is not None else (
-          op(floats[b]), None)
+      y, token = (
+        op(floats[b], token) if token is not None else (op(floats[b]), None)
+      )
       state = _assign(floats, a, y), n, token
     else:
       state = _BLOCKS[kind](run(a), run(b), state)
@@ -125,9 +138,11 @@ def _stage(program, state, options):
 
 def _closure_scan(f, _, state):
   """Each step reads the first register as it was before the loop."""
+
   def step(carry, _):
     floats, *rest = carry
     return f(((state[0][0], *floats[1:]), *rest)), None
+
   return lax.scan(step, state, length=2)[0]
 
 
@@ -141,16 +156,16 @@ def _vmap(f, _, state):
 
 
 _BLOCKS = {
-    "vmap": _vmap,
-    "jit": lambda f, _, s: jax.jit(f)(s),
-    "remat": lambda f, _, s: jax.checkpoint(f)(s),
-    "scan": lambda f, _, s: lax.scan(
-        lambda s, _: (f(s), None), s, length=2)[0],
-    "closure_scan": _closure_scan,
-    "while": lambda f, _, s: lax.while_loop(
-        lambda c: c[0] < 2, lambda c: (c[0] + 1, f(c[1])), (0, s))[1],
-    "cond": lambda f, g, s: lax.cond(s[1] % 2 == 1, f, g, s),
-    "switch": lambda f, g, s: lax.switch(s[1] % 3, [f, g, lambda s: s], s),
+  "vmap": _vmap,
+  "jit": lambda f, _, s: jax.jit(f)(s),
+  "remat": lambda f, _, s: jax.checkpoint(f)(s),
+  "scan": lambda f, _, s: lax.scan(lambda s, _: (f(s), None), s, length=2)[0],
+  "closure_scan": _closure_scan,
+  "while": lambda f, _, s: lax.while_loop(
+    lambda c: c[0] < 2, lambda c: (c[0] + 1, f(c[1])), (0, s)
+  )[1],
+  "cond": lambda f, g, s: lax.cond(s[1] % 2 == 1, f, g, s),
+  "switch": lambda f, g, s: lax.switch(s[1] % 3, [f, g, lambda s: s], s),
 }
 
 
@@ -161,9 +176,11 @@ def _start(np, x):
 
 def on_numpy(case):
   """Returns the program as a function of an array, and its calls."""
+
   def f(x, log=None):
-    floats, _ = _interpret(case.program, _start(np, x), 0,
-                           [] if log is None else log)
+    floats, _ = _interpret(
+      case.program, _start(np, x), 0, [] if log is None else log
+    )
     return floats[0] * np.cos(floats[1])
 
   calls = []
@@ -176,8 +193,9 @@ def on_jax(case):
 
   def f(x):
     token = lax.create_token() if threaded else None
-    floats, _, _ = _stage(case.program, (_start(jnp, x), jnp.int32(0), token),
-                          options)
+    floats, _, _ = _stage(
+      case.program, (_start(jnp, x), jnp.int32(0), token), options
+    )
     return floats[0] * jnp.cos(floats[1])
 
   return f
@@ -207,15 +225,26 @@ def _same(calls):
 
 # name: (with JAX, with NumPy, the calls of an always-active program)
 TRANSFORMS = {
-    "jit": (lambda f, x: jax.jit(f)(x), lambda f, x: f(x), _same),
-    "remat": (lambda f, x: jax.checkpoint(f)(x), lambda f, x: f(x), _same),
-    "vmap": (lambda f, x: jax.vmap(f)(jnp.stack([x, x / 2])).sum(0),
-             lambda f, x: f(x) + f(x / 2), _same),
-    "jvp": (lambda f, x: sum(jax.jvp(f, (x,), (V,))), _forward_twin,
-            lambda calls: [c + mark for c in calls for mark in ("", "'")]),
-    "linearize": (_linearize, _forward_twin,
-                  lambda calls: calls + [c + "'" for c in calls]),
-    "vjp": (_vjp,
-            lambda f, x: f(x) + [V @ _slope(f, x, e) for e in np.eye(3)],
-            lambda calls: calls + [c + "T" for c in reversed(calls)]),
+  "jit": (lambda f, x: jax.jit(f)(x), lambda f, x: f(x), _same),
+  "remat": (lambda f, x: jax.checkpoint(f)(x), lambda f, x: f(x), _same),
+  "vmap": (
+    lambda f, x: jax.vmap(f)(jnp.stack([x, x / 2])).sum(0),
+    lambda f, x: f(x) + f(x / 2),
+    _same,
+  ),
+  "jvp": (
+    lambda f, x: sum(jax.jvp(f, (x,), (V,))),
+    _forward_twin,
+    lambda calls: [c + mark for c in calls for mark in ("", "'")],
+  ),
+  "linearize": (
+    _linearize,
+    _forward_twin,
+    lambda calls: calls + [c + "'" for c in calls],
+  ),
+  "vjp": (
+    _vjp,
+    lambda f, x: f(x) + [V @ _slope(f, x, e) for e in np.eye(3)],
+    lambda calls: calls + [c + "T" for c in reversed(calls)],
+  ),
 }

@@ -28,10 +28,13 @@ class Ordered(effects.Effect):
 
 
 ORDERED = Ordered()
-for _types in (effects.ordered_effects, effects.lowerable_effects,
-               effects.control_flow_allowed_effects,
-               effects.remat_allowed_effects,
-               effects.custom_derivatives_allowed_effects):
+for _types in (
+  effects.ordered_effects,
+  effects.lowerable_effects,
+  effects.control_flow_allowed_effects,
+  effects.remat_allowed_effects,
+  effects.custom_derivatives_allowed_effects,
+):
   _types.add_type(Ordered)
 
 
@@ -69,8 +72,9 @@ class Op:
 
   @property
   def T(self):
-    return dataclasses.replace(self, label=transposed_label(self.label),
-                               transposed=not self.transposed)
+    return dataclasses.replace(
+      self, label=transposed_label(self.label), transposed=not self.transposed
+    )
 
 
 def ordered(label):
@@ -113,12 +117,19 @@ def _lowering(ctx, x, *tokens, op):
   waits = [*tokens, *([ctx.tokens_in.get(ORDERED)] if op.ordered else [])]
   arrays = ctx.replace(avals_in=ctx.avals_in[:1], avals_out=ctx.avals_out[:1])
   (y,), token, _ = mlir.emit_python_callback(
-      arrays, run, stablehlo.after_all(waits), [x], arrays.avals_in,
-      arrays.avals_out, has_side_effect=True)
+    arrays,
+    run,
+    stablehlo.after_all(waits),
+    [x],
+    arrays.avals_in,
+    arrays.avals_out,
+    has_side_effect=True,
+  )
   token.owner.attributes["label"] = mlir.ir.StringAttr.get(op.label)
   if op.ordered:
     ctx.set_tokens_out(
-        ctx.tokens_in.update_tokens(mlir.TokenSet({ORDERED: token})))
+      ctx.tokens_in.update_tokens(mlir.TokenSet({ORDERED: token}))
+    )
   # Stock JAX aborts if a program returns the effect's token as a result too.
   distinct = lambda: stablehlo.after_all([token, stablehlo.create_token()])
   return [y, *(distinct() for _ in tokens)]
@@ -163,8 +174,10 @@ def with_custom_jvp(op):
 def with_custom_vjp(op):
   """`op` behind a custom_vjp rule that logs the same calls."""
   f = jax.custom_vjp(lambda *args: op(*args))
-  f.defvjp(lambda *args: (op(*args), None),
-           lambda _, ct: op.T(*ct) if isinstance(ct, tuple) else (op.T(ct),))
+  f.defvjp(
+    lambda *args: (op(*args), None),
+    lambda _, ct: op.T(*ct) if isinstance(ct, tuple) else (op.T(ct),),
+  )
   return f
 
 
@@ -175,8 +188,10 @@ def must_follow(f, *args):
   follows calls, but not loops or branches.
   """
   module = jax.jit(f).lower(*args).compiler_ir()
-  bodies = {function.sym_name.value: function.regions[0].blocks[0]
-            for function in module.body.operations}
+  bodies = {
+    function.sym_name.value: function.regions[0].blocks[0]
+    for function in module.body.operations
+  }
   earlier = {}
 
   def run(body, inputs):
