@@ -237,8 +237,13 @@ class ShardMapTest(TokenTestCase):
     x = jnp.arange(4.0)
     self.assertAllClose(jax.jit(jax.grad(lambda x: f(x).sum()))(x), jnp.cos(x))
 
-  @parameterized.parameters(True, False)
-  def test_eager_token_is_refused(self, check_vma):
+  def test_eager_token_is_refused(self):
+    self.check_eager_token_is_refused(check_vma=True)
+
+  def test_eager_token_is_refused_with_no_check_of_types(self):
+    self.check_eager_token_is_refused(check_vma=False)
+
+  def check_eager_token_is_refused(self, check_vma):
     x, token = jnp.arange(4.0), lax.create_token()
     shard = partial(self.shard, check_vma=check_vma)
     for call in (
