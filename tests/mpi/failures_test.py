@@ -152,19 +152,21 @@ class MistakeTest(parameterized.TestCase):
       "import os, threading\n"
       "stuck = jax.jit(lambda: jaxmpi.recv(1.0)).lower().compile()\n"
       "MPI.COMM_WORLD.Barrier()\n"
-      "threading.Timer(1, os.write, [1, b'ready\\n']).start()\n"
+      "threading.Timer(1, os.write, [1, b'%d\\n' % os.getpid()]).start()\n"
       "print(stuck())"
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with launcher.start(2, "-P", "-c", source, **pipes) as job:
       try:
         spoke, _, _ = select.select([job.stdout], [], [], launcher.TIME_LIMIT)
-        first_line = job.stdout.readline() if spoke else ""
-        job.send_signal(signal.SIGINT)
+        pid = job.stdout.readline().strip() if spoke else ""
+        # To a rank, since Open MPI's mpiexec would kill them all by itself.
+        if pid.isdecimal():
+          os.kill(int(pid), signal.SIGINT)
         _, stderr = job.communicate(timeout=launcher.TIME_LIMIT)
       finally:
         launcher.stop(job)
-    self.assertEqual(first_line, "ready\n", stderr)
+    self.assertTrue(pid.isdecimal(), stderr)
     self.assertNotEqual(job.returncode, 0)
     self.assertRegex(
       stderr, "jaxmpi.recv on rank .: interrupted, after waiting"
