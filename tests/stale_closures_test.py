@@ -510,6 +510,21 @@ class StaleClosuresTest(jtu.JaxTestCase):
       want = count + 1
       self.assertEqual(lax.cond(True, f, jnp.sin, ONE), want)
 
+  def test_import_into_an_outer_variable_is_followed(self):
+    module, rate = types.ModuleType("settings_of_a_test"), None
+    module.__file__ = __file__
+    sys.modules[module.__name__] = module
+    self.addCleanup(sys.modules.pop, module.__name__)
+
+    def f(x):
+      nonlocal rate
+      from settings_of_a_test import rate
+
+      return rate * x
+
+    for module.rate in 2.0, 3.0:
+      self.assertEqual(lax.cond(True, f, jnp.sin, ONE), module.rate)
+
   def test_bookkeeping_of_a_standard_base_class_is_no_change(self):
     class Worker(threading.Thread):
       def step(self, x, _):
