@@ -30,11 +30,8 @@ class Shift(Operation):
     return 0 <= comm.rank - self.by < comm.size
 
 
-class Copy(Operation):
-  """The very bits that a call was given, to compare with its result.
-
-  XLA and `jax.checkpoint` may compute an operand twice, and round it two ways.
-  """
+class Constant(Operation):
+  """Maps one row to one, whose derivative no rank needs."""
 
   def row_counts(self, comm: Communicator) -> RowCounts:
     return 1, 1
@@ -44,6 +41,13 @@ class Copy(Operation):
   ) -> tuple[Arrays, Arrays]:
     y = primal(self, *operands)
     return [y], [jnp.zeros_like(y)]
+
+
+class Copy(Constant):
+  """The very bits that a call was given, to compare with its result.
+
+  XLA and `jax.checkpoint` may compute an operand twice, and round it two ways.
+  """
 
 
 def _doubling(comm: Communicator, direction: int) -> Iterator[Shift]:

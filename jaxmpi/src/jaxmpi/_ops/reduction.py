@@ -8,14 +8,12 @@ import functools
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxmpi._core.packing import PyTree
-from jaxmpi._core.primitive import Arrays, Chain, Operation, RowCounts
+from jaxmpi._core.primitive import Arrays, Chain, Operation
 from jaxmpi._ops import partials, reducers
 from jaxmpi._ops.collective import collective
-from jaxmpi._runtime.communicators import Communicator
 from jaxmpi._runtime.wire import Reducer
 
 
@@ -60,19 +58,8 @@ class Reduction(Operation):
     return [self.adjoint(chain, *cts)]
 
 
-class _Constant(Reduction):
-  """An allreduce whose derivative no rank needs."""
-
+class _Constant(partials.Constant, Reduction):
   handler = "Allreduce"
-
-  def row_counts(self, comm: Communicator) -> RowCounts:
-    return 1, 1
-
-  def jvp(
-    self, primal: Chain, tangent: Chain, operands: Arrays, tangents: Arrays
-  ) -> tuple[Arrays, Arrays]:
-    y = primal(self, *operands)
-    return [y], [jnp.zeros_like(y)]
 
 
 def reduction(
