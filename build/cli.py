@@ -33,7 +33,7 @@ from project import (
 )
 
 _DEMO_LIMIT_SECONDS = 600
-# Between them, these reach every handler, by both ways in.
+# Each family of operations when staged, and messages and requests directly.
 _SANITIZED_SAMPLE = [
   "tests/mpi/staging_test.py",
   "tests/mpi/messages_test.py::MessagesTest",
