@@ -1,5 +1,7 @@
 """An always-active operation takes part in every differentiation."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from toy_ops import (
   MATRIX,
   Op,
   active,
+  op_p,
   ordered,
   take_log,
   with_custom_jvp,
@@ -188,6 +191,19 @@ class AlwaysActiveTest(jtu.JaxTestCase):
     ct = jax.grad(lambda x: wrap(f)(x, X).sum())(X)
     self.assertEqual(take_log(ct), "a aT")
     self.assertAllClose(ct, M @ X)
+
+  def test_exported_function_with_constant_input(self):
+    def lower_to_nothing(ctx, *args, op):  # A callback cannot be exported.
+      ctx.set_tokens_out(ctx.tokens_in)
+      return args
+
+    rules = ((op_p, lower_to_nothing),)
+    exported = jax.export.export(jax.jit(a), _override_lowering_rules=rules)(X)
+    with mock.patch.object(
+      type(exported), "vjp", autospec=True, side_effect=InterruptedError
+    ):
+      with self.assertRaises(InterruptedError):  # It asks for the rule.
+        jax.make_jaxpr(jax.grad(bystander(exported.call)))(X)
 
   def test_custom_vjp_with_unused_result(self):
     def f(x):

@@ -466,5 +466,18 @@ class FailureTest(EffectTestCase):
       jax.effects_barrier()
 
 
+class ThreadTokensTest(absltest.TestCase):
+  def test_call_of_a_thread_that_has_ended(self):
+    from jax._src import thread_tokens
+
+    slow = lambda x: lax.fori_loop(0, 100, lambda _, x: jnp.tanh(x @ x), x)
+    f = jax.jit(lambda x: step(slow(x), OTHER_STEP))
+    with futures.ThreadPoolExecutor() as pool:
+      y = pool.submit(f, jnp.ones((500, 500))).result()
+    jax.block_until_ready(thread_tokens.pending_on_any_thread(OTHER_STEP))
+    self.assertTrue(y.is_ready())
+    self.assertEmpty(thread_tokens.pending_on_any_thread(OTHER_STEP))
+
+
 if __name__ == "__main__":
   absltest.main(testLoader=jtu.JaxTestLoader())

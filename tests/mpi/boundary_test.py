@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -53,8 +52,9 @@ class BoundaryTest(RankTest):
     }
     parameters = jaxmpi._runtime.library.parameters
     self.assertEqual(parameters["Reduce"], ["reducer", "root"])
+    signed = {"second_signature", "second_digest"}
     for handler, names in parameters.items():
-      self.assertContainsSubset(names, fields[handler], handler)
+      self.assertContainsSubset(names, fields[handler] | signed, handler)
 
   def test_operation_with_several_arrays(self):
     class Copy(jaxmpi._core.primitive.Operation):
@@ -76,19 +76,6 @@ class BoundaryTest(RankTest):
     ours = jax.vmap(functools.partial(f, functools.partial(apply, Copy())))
     plain = jax.vmap(functools.partial(f, lambda *xs: xs))
     self.assertMatchesTwin(ours, jax.vmap(plain), random(2, 4, 3))
-
-  def test_progress_thread_starts_at_lowering_and_not_while_tracing(self):
-    def f(x):
-      requests = jaxmpi.irecv(x, 1 - rank), jaxmpi.isend(x, 1 - rank)
-      return jaxmpi.wait(requests)[0]
-
-    native = jaxmpi._runtime.library.native
-    with mock.patch.object(native, "jaxmpi_start_progress") as start:
-      jax.jit(f).lower(1.0)
-      traced = jax.jit(jax.grad(f)).trace(1.0)
-      start.assert_not_called()
-      traced.lower()
-      start.assert_called()
 
 
 class StagedBoundaryTest(BoundaryTest):

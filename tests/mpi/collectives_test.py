@@ -284,7 +284,7 @@ class DtypesTest(RankTest):
   def test_pytree_is_one_message_for_each_dtype(self):
     tree = {"w": [np.ones((2, 3)), np.ones(4), 1.0], "n": (1, 2), "no": None}
     self.assertLen(calls(jaxmpi.allreduce, tree), 2)
-    self.assertEmpty(calls(jaxmpi.allreduce, {}))
+    self.assertEqual(calls(jaxmpi.allreduce, {}), [("Nothing", "PRIMAL")])
 
   def test_ranks_differ_in_which_leaves_are_constant(self):
     def f(x):

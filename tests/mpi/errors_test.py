@@ -127,11 +127,14 @@ class AbortTest(parameterized.TestCase):
     (
       "longer_message",
       "jaxmpi.send(jnp.ones(3), 0) if rank else jaxmpi.recv(jnp.ones(2), 1)",
-      "jaxmpi.recv on rank 0: expected 8 bytes from rank 1, .* longer",
+      r"jaxmpi.recv on rank 0: .*\n  expected: float32\[2]\n  sent: float32\[3]",
     ),
     (
       "shorter_message",
-      "jaxmpi.send(jnp.ones(1), 0) if rank else jaxmpi.recv(jnp.ones(2))",
+      """
+      x, comm = jnp.ones(2 - rank), MPI.COMM_WORLD
+      jaxmpi.send(x, 0, comm=comm) if rank else jaxmpi.recv(x, comm=comm)
+      """,
       "jaxmpi.recv on rank 0: expected 8 bytes from rank 1, .* shorter: 4",
     ),
     (
@@ -140,7 +143,7 @@ class AbortTest(parameterized.TestCase):
       _, back = jax.vjp(lambda x: jaxmpi.sendrecv(x, x, 1 - rank, 1 - rank), 1.)
       jax.vmap(back)(jnp.ones(2 + rank))
       """,
-      r"jaxmpi.sendrecv \(backward pass\) on rank .*one batch size",
+      r"jaxmpi.sendrecv \(backward pass\) on rank .*\n.*vmap of .*\n.*vmap of",
     ),
     (
       "error_in_mpi",
@@ -177,7 +180,7 @@ class ImportTest(absltest.TestCase):
 
   def test_stock_jax_is_refused_with_the_way_out(self):
     job = self.python(
-      "from jax.interpreters import ad; del ad.always_active; import jaxmpi"
+      "from jax.interpreters import ad; del ad.linear_map_hooks; import jaxmpi"
     )
     self.assertRegex(job.stderr, "ImportError: .* stock JAX.*pip install")
 

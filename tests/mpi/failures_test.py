@@ -53,7 +53,7 @@ MISTAKES = {
   "longer_message_to_irecv": (
     {},
     "jaxmpi.send(jnp.ones(3), 0) if rank else jaxmpi.wait(jaxmpi.irecv(1., 1))",
-    "jaxmpi.wait on rank 0: expected 4 bytes from rank 1, .* longer",
+    r"jaxmpi.wait on rank 0: .*\n  expected: float32\[]\n  sent: float32\[3]",
   ),
   "transposed_receives_that_cannot_be_told_apart": (
     {},
@@ -89,22 +89,6 @@ MISTAKES = {
     "(jax.grad(jaxmpi.allreduce) if rank else jaxmpi.allreduce)(1.0)",
     r"rank 0: allreduce\S+ op=SUM\), at.*\n  rank 1: .*under differentiation",
   ),
-  "check_of_a_message_whose_peer_finishes": (
-    CHECK,
-    """
-    f = lambda x: jaxmpi.sendrecv(x, x, 1 - rank, 1 - rank)
-    (jax.grad(f) if rank else f)(1.0)
-    """,
-    r"sendrecv \(backward pass\) on rank 1 .*rank 0 has finished without",
-  ),
-  "check_of_a_message_whose_peer_goes_on": (
-    CHECK,
-    """
-    f = lambda x: jaxmpi.sendrecv(x, x, 1 - rank, 1 - rank)
-    jaxmpi.allreduce((jax.grad(f) if rank else f)(1.0))
-    """,
-    "on rank 1 .*rank 0 has gone on to a collective without",
-  ),
   "timeout_reports_each_stuck_rank": (
     TIMEOUT,
     """\
@@ -122,7 +106,7 @@ MISTAKES = {
     TIMEOUT,
     "rank or jaxmpi.allgatherv(jnp.ones(1), [1, 1])",
     "jaxmpi.allgatherv on rank 0 .*JAXMPI_TIMEOUT ran out",
-    "jaxmpi on rank 1: not in a call",
+    "jaxmpi on rank 1: had finished",
   ),
   "unreadable_timeout": (
     {"JAXMPI_TIMEOUT": "5min"},
@@ -187,7 +171,7 @@ class ExitTest(parameterized.TestCase):
       {ending}
       """,
     )
-    self.assertEqual(job.returncode, 0, job.stderr)
+    self.assertNotEqual(job.returncode, 0)
     self.assertRegex(job.stderr, r"isend on rank 0: .*tag 3\) was never waited")
     self.assertRegex(job.stderr, r"irecv on rank 1: .*tag 4\) was never waited")
 

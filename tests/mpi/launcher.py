@@ -64,6 +64,12 @@ import jax, jax.numpy as jnp, jaxmpi
 from mpi4py import MPI
 rank = MPI.COMM_WORLD.rank
 """
+# With this a deadlock is found in about a second, in place of twenty.
+IMPATIENT = """\
+import ctypes, threading, time
+native, world, peer = jaxmpi._runtime.library.native, MPI.COMM_WORLD, 1 - rank
+ctypes.c_double.in_dll(native, "jaxmpi_patience_seconds").value = 0.5
+"""
 
 
 def run_script(ranks, source, env=None):
@@ -72,3 +78,7 @@ def run_script(ranks, source, env=None):
     script = pathlib.Path(folder, "script.py")
     script.write_text(PRELUDE + textwrap.dedent(source))
     return run(ranks, script, env=env)
+
+
+def run_impatient(ranks, source, env=None):
+  return run_script(ranks, IMPATIENT + textwrap.dedent(source), env)

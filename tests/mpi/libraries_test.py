@@ -119,10 +119,9 @@ class LibraryTest(RankTest):
   def assertWrongValue(self, f, twin):
     self.assertGreater(self.errors(f, twin, None)[0], 1e-3)
 
-  def assertOnlyGradientWrong(self, f, twin):
-    value, gradient = self.errors(f, twin)
-    self.assertLess(value, 1e-7)
-    self.assertGreater(gradient, 1e-3)
+  def assertJacobianRefused(self, f):
+    with self.assertRaisesRegex(ValueError, "input of jacfwd"):
+      self.errors(f, f)
 
   def assertRanksDiffer(self, steps):
     self.assertLen(set(jaxmpi.allgather(steps).tolist()), size)
@@ -187,11 +186,11 @@ class DiffraxTest(LibraryTest):
     f = lambda x: page().explicit(decay(x), x, 0.5, **options)
     self.assertRight(f, self.exact, mode, 1e-6)
 
-  def test_local_implicit_euler_has_a_wrong_gradient(self):
+  def test_local_implicit_euler_is_refused(self):
     newton = optimistix.Newton(1e-10, 1e-10, norm=page().global_rms)
     solver = diffrax.ImplicitEuler(newton, root_find_max_steps=100)
     f = lambda x: self.solve(decay(x), solver, x).ys[-1]
-    self.assertOnlyGradientWrong(f, self.two_implicit_steps)
+    self.assertJacobianRefused(f)
 
   def test_implicit_recipe(self):
     f = lambda x: page().implicit(decay(x), x, 0.5, 0.25)
@@ -233,12 +232,12 @@ class OptimistixTest(LibraryTest):
     ).stats["num_steps"]
     self.assertRanksDiffer(jit(solve)(0.5 / (1 + rank)))
 
-  def test_default_adjoint_has_a_wrong_gradient(self):
+  def test_default_adjoint_is_refused(self):
     solver = optimistix.FixedPointIteration(1e-10, 1e-10, page().global_rms)
     f = lambda x: (
       optimistix.fixed_point(lambda y, _: self.relax(x)(y), solver, x).value
     )
-    self.assertOnlyGradientWrong(f, solution)
+    self.assertJacobianRefused(f)
 
   def test_fixed_point_recipe(self):
     self.assertRight(lambda x: page().fixed_point(self.relax(x), x), solution)

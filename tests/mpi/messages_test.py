@@ -252,11 +252,13 @@ class MessagesTest(RankTest):
     got = jax.vmap(lambda back: back(1.0))(back)
     self.assertClose(got, (2 * xs[rank],))
 
-  def test_jacobians_move_all_ranks_at_once(self):
+  def test_vmap_of_a_derivative_moves_all_ranks_at_once(self):
     xs = random(size, 3)
     f = lambda x: ring_by_sendrecv(x * x)
-    self.assertClose(jax.jacfwd(f)(xs[rank]), np.diag(2 * xs[ring()[0]]))
-    self.assertClose(jax.jacrev(f)(xs[rank]), np.diag(2 * xs[rank]))
+    push = jax.vmap(lambda v: jax.jvp(f, (xs[rank],), (v,))[1])
+    self.assertClose(push(np.eye(3)), np.diag(2 * xs[ring()[0]]))
+    (pulled,) = jax.vmap(jax.vjp(f, xs[rank])[1])(np.eye(3))
+    self.assertClose(pulled, np.diag(2 * xs[rank]))
 
   def test_status(self):
     left, right = ring()

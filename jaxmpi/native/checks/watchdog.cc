@@ -2,137 +2,142 @@
 
 #include <signal.h>
 
-#include <atomic>
-#include <list>
+#include <algorithm>
 #include <string>
 
-#include "core/envelope.h"
+#include "checks/descriptions.h"
+#include "checks/idleness.h"
+#include "checks/judge.h"
+#include "checks/ledger.h"
+#include "checks/running.h"
+#include "checks/tallies.h"
 #include "core/periodic_thread.h"
-#include "shadow/queues.h"
+#include "shadow/mail.h"
+#include "shadow/progress.h"
+
+std::atomic<double> jaxmpi_notice_seconds = 300;
 
 namespace jaxmpi {
+namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
-using Seconds = std::chrono::duration<double>;
-
-// What one thread is running.
-struct ThreadState {
-  std::atomic<const Call*> call = nullptr;
-  std::atomic<uint64_t> calls = 0;
-  // The watchdog's own.
-  uint64_t seen = 0;
-  Clock::time_point since;
-};
-
-namespace {
 
 constexpr auto kPause = 100ms;
 constexpr auto kTimeToAnswer = 2s;  // For Python, after Ctrl-C.
 constexpr auto kTimeToReport = 2s;  // For the other ranks, after an alarm.
 
-std::mutex mutex;
-auto& states = *new std::list<ThreadState>;
+enum class Alarm { kTimeout, kDeadlock };
+
 PeriodicThread& thread = *new PeriodicThread;
 Seconds limit;
+RequestLister list_requests;
 std::atomic<bool> interrupted = false;
 struct sigaction pythons_action;
 
-ThreadState& MyState() {
-  thread_local ThreadState* state = nullptr;
-  if (!state) {
-    std::lock_guard lock(mutex);
-    state = &states.emplace_back();
-  }
-  return *state;
+void ReportWait(const Call& call, const Running& running, const char* cause,
+                const std::string& more) {
+  std::string what(call.signature.text);
+  call.Report("%s, after waiting %.1f s for %s%s%s", cause,
+              running.waited.count(), DescribeWait(call).c_str(),
+              what.empty() ? "" : (": " + what).c_str(), more.c_str());
 }
 
-// How long the oldest call has run, or less than 0 if none is running.
-Seconds LongestWait(Clock::time_point now) {
-  Seconds longest = -1s;
-  std::lock_guard lock(mutex);
-  for (ThreadState& state : states) {
-    bool running = state.call;
-    if (uint64_t calls = state.calls; calls != state.seen) {
-      state.seen = calls;
-      state.since = now;
+// Says where this rank is.
+void ReportCalls(const char* cause) {
+  std::string last = DescribeLastCalls();
+  if (!last.empty()) last = ". Its last calls were:" + last;
+  int calls = 0;
+  bool finished = false;
+  ForEachCall([&](const Call& call, Running& running) {
+    if (call.kind == Call::kFinalize) {
+      finished = true;
+    } else {
+      ReportWait(call, running, cause, calls++ ? "" : last);
     }
-    if (running) longest = std::max<Seconds>(longest, now - state.since);
+  });
+  if (!calls) {
+    Call().Report("%s when %s%s",
+                  finished ? "had finished" : "not in a call of jaxmpi's",
+                  cause, last.c_str());
   }
-  return longest;
 }
 
-// Takes the calls from their threads, which then stay where they are.
-void ReportCalls(Clock::time_point now, const char* cause) {
-  bool any = false;
-  std::lock_guard lock(mutex);
-  for (ThreadState& state : states) {
-    const Call* call = state.call.exchange(nullptr);
-    if (!call) continue;
-    any = true;
-    std::string peers = call->envelopes.empty() ? "all ranks" : "";
-    for (const Envelope& envelope : call->envelopes) {
-      if (peers == Describe(envelope)) continue;
-      peers += (peers.empty() ? "" : " and ") + Describe(envelope);
-    }
-    call->Report("%s, after waiting %.1f s for %s", cause,
-                 Seconds(now - state.since).count(), peers.c_str());
+bool HoldsXlasThread() {
+  bool holds = false;
+  ForEachCall([&](const Call&, Running& running) {
+    holds |= IsXlasThread(running.thread);
+  });
+  return holds;
+}
+
+// Each rank passes an alarm on, so that it reaches all of them in a few rounds.
+[[noreturn]] void Raise(Alarm alarm) {
+  bool deadlock = alarm == Alarm::kDeadlock;
+  ReportCalls(deadlock ? "a deadlock was found" : "JAXMPI_TIMEOUT ran out");
+  if (HoldsXlasThread()) {
+    Call().Report(
+        "a waiting call holds one of XLA's threads, of which there is one for "
+        "each core. If several threads of yours communicate, set PJRT_NPROC to "
+        "more than their number");
   }
-  if (!any) Call().Report("not in a call of jaxmpi's when %s", cause);
-}
-
-bool Alarmed() {
-  int found = 0;
-  Handle message;
-  Status status;
-  mpi.Improbe(mpi.ANY_SOURCE, kAlarmTag, mpi.shadow, &found, &message, &status);
-  return found;
-}
-
-// Each rank passes it on, so that it reaches all of them in a few rounds.
-void RaiseAlarm() {
   for (int64_t step = 1; step < mpi.world_size; step *= 2) {
-    Handle request;
-    mpi.Isend(&limit, 0, mpi.BYTE, (mpi.world_rank + step) % mpi.world_size,
-              kAlarmTag, mpi.shadow, &request);
+    Letter().Put(alarm).Send((mpi.world_rank + step) % mpi.world_size,
+                             ShadowTag::kAlarm);
   }
+  for (auto end = Clock::now() + kTimeToReport; Clock::now() < end;) {
+    Progress();
+    std::this_thread::sleep_for(10ms);
+  }
+  EndJob();
+}
+
+void WatchTheClock() {
+  auto now = Clock::now();
+  bool waiting = false, timed_out = false;
+  ForEachCall([&](const Call& call, Running& running) {
+    if (call.kind == Call::kFinalize) return;
+    waiting = true;
+    if (call.foreign) return;
+    timed_out |= limit > 0s && running.waited > limit;
+    if (!running.announced && running.waited.count() > jaxmpi_notice_seconds) {
+      running.announced = true;
+      ReportWait(call, running, "goes on waiting", "");
+    }
+  });
+  static auto last_calm = now;
+  if (!interrupted) last_calm = now;
+  if (waiting && now - last_calm > kTimeToAnswer) {
+    ReportCalls("interrupted");
+    EndJob();
+  }
+  if (timed_out) Raise(Alarm::kTimeout);
 }
 
 std::chrono::microseconds Step() {
-  auto now = Clock::now();
-  Seconds longest = LongestWait(now);
-  static auto last_calm = now;
-  if (!interrupted) last_calm = now;
-  if (longest >= 0s && now - last_calm > kTimeToAnswer) {
-    ReportCalls(now, "interrupted");
-    EndJob();
+  if (auto letter = Letter::Receive(ShadowTag::kAlarm)) {
+    Raise(letter->Take<Alarm>());
   }
-  if (limit > 0s && (longest > limit || Alarmed())) {
-    ReportCalls(now, "JAXMPI_TIMEOUT ran out");
-    RaiseAlarm();
-    for (; Clock::now() < now + kTimeToReport; Alarmed()) {  // For progress.
-      std::this_thread::sleep_for(10ms);
-    }
-    EndJob();
+  WatchTheClock();
+  Progress();
+  AnswerQuestions();
+  SendEntries();
+  SendTallies();
+  CompareEntries();
+  CompareTallies();
+  Recount();
+  ReportStalls(list_requests);
+  if (auto verdict = mpi.world_rank == kJudge ? Judge() : std::nullopt) {
+    Call().Report("deadlock: %s", verdict->c_str());
+    Raise(Alarm::kDeadlock);
   }
   return kPause;
 }
 
 }  // namespace
 
-Watched::Watched(const Call& call) : state_(MyState()) {
-  constexpr auto kRelaxed = std::memory_order_relaxed;
-  state_.calls.store(state_.calls.load(kRelaxed) + 1, kRelaxed);
-  state_.call.store(&call, std::memory_order_release);
-}
-
-Watched::~Watched() {
-  if (state_.call.exchange(nullptr)) return;
-  while (true) std::this_thread::sleep_for(1s);  // The job is ending.
-}
-
-void StartWatchdog(double seconds) {
+void StartWatchdog(double seconds, RequestLister lister) {
   limit = Seconds(seconds);
+  list_requests = lister;
   thread.Start(Step);
 }
 

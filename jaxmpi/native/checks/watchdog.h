@@ -1,28 +1,20 @@
-// A thread that ends the job when a call waits too long, or outlasts Ctrl-C.
+// The thread that runs the checks between ranks. It ends the job at a fault, or
+// when a call exceeds JAXMPI_TIMEOUT, or outlasts Ctrl-C.
 
 #ifndef JAXMPI_CHECKS_WATCHDOG_H_
 #define JAXMPI_CHECKS_WATCHDOG_H_
 
-#include "core/call.h"
+#include <atomic>
+
+#include "checks/stalls.h"
+
+// After this long a call says that it is still waiting. Tests lower it.
+JAXMPI_EXPORT std::atomic<double> jaxmpi_notice_seconds;
 
 namespace jaxmpi {
 
-struct ThreadState;
-
-// Shows a call to the watchdog while it runs. This takes no lock and reads no
-// clock: the watchdog times a call by finding it there again.
-class Watched {
- public:
-  explicit Watched(const Call& call);
-  Watched(const Watched&) = delete;
-  ~Watched();
-
- private:
-  ThreadState& state_;
-};
-
 // A call may wait for `seconds`, or for ever if that is 0.
-void StartWatchdog(double seconds);
+void StartWatchdog(double seconds, RequestLister list_requests);
 void StopWatchdog();
 
 }  // namespace jaxmpi

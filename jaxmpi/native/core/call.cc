@@ -14,12 +14,12 @@ void Print(const Call& c, const char* format, va_list args) {
   static constexpr const char* kRoles[] = {"", " (tangent)", " (backward pass)",
                                            " (replay)"};
   std::string line = "jaxmpi";
-  if (!c.label.name.empty()) (line += '.') += c.label.name;
-  line += kRoles[static_cast<int>(c.role)];
-  line += " on rank " + std::to_string(c.comm ? c.comm->rank : mpi.world_rank);
-  if (c.comm && c.comm->rank != mpi.world_rank) {
-    line += " (" + std::to_string(mpi.world_rank) + " in COMM_WORLD)";
+  if (!c.label.name.empty()) {
+    (line += c.foreign ? ", in mpi4py's " : ".") += c.label.name;
   }
+  line += kRoles[static_cast<int>(c.role)];
+  line += " on " + (c.comm ? c.comm->group->Describe(c.comm->rank)
+                           : "rank " + std::to_string(mpi.world_rank));
   if (!c.label.source.empty()) (line += " at ") += c.label.source;
   char* message = nullptr;
   if (vasprintf(&message, format, args) < 0) message = nullptr;
@@ -60,7 +60,16 @@ void Call::FailInMpi(int code) const {
   char text[8192] = "";
   int length = 0;
   mpi.Error_string(code, text, &length);
-  Fail("MPI reports: %s", text);
+  Report("MPI reports: %s", text);
+  // The usual cause is that ranks differ, which the watchdogs are about to say.
+  if (collective() && comm->size > 1) {
+    std::this_thread::sleep_for(std::chrono::seconds(3));
+  }
+  EndJob();
+}
+
+void Call::FailAsFreed() const {
+  Fail("its communicator was freed, or MPI finalized, before it ran");
 }
 
 }  // namespace jaxmpi

@@ -7,32 +7,45 @@
 #ifndef JAXMPI_CORE_COMMUNICATOR_H_
 #define JAXMPI_CORE_COMMUNICATOR_H_
 
+#include <atomic>
 #include <cstdint>
-#include <unordered_map>
-#include <utility>
+#include <memory>
+#include <string>
 #include <vector>
 
 #include "mpi/api.h"
 
 namespace jaxmpi {
 
-struct Request;
+struct Ledger;
+
+// What the ranks of a communicator call it, and who they are. It never changes.
+struct Group {
+  uint64_t key;  // The same on all of its ranks.
+  bool unique;   // Whether no other communicator can have this key.
+  int rank;
+  std::vector<int> world_ranks;
+  std::string name;
+
+  int size() const { return world_ranks.size(); }
+  // As in "rank 1", or "rank 1 (5 in COMM_WORLD)".
+  std::string Describe(int member) const;
+};
 
 struct Communicator {
   Handle handle;
   int rank;
   int size;
-  uint64_t key;  // The same on all of its ranks.
-  std::vector<int> world_ranks;
-  // How many differentiated messages have gone by, for each peer and tag.
-  std::unordered_map<uint64_t, uint32_t> sent{}, received{};
-  std::vector<Request*> unnumbered{};  // Differentiated irecvs, in order.
-  // The peers and tags of the open spans. See Span in _ops/requests.py.
-  std::vector<std::pair<int, int>> spans{};
+  bool is_default;  // Then every call on it is one of ours.
+  std::shared_ptr<const Group> group;
+  std::shared_ptr<Ledger> ledger;
+  std::atomic<bool> freed = false;
 };
 
-// Null once the communicator has been freed.
-Communicator* FindCommunicator(int64_t id);
+void SetCommunicator(int64_t id, std::shared_ptr<Communicator> comm);
+
+// Null if there is none. The result holds until this thread's next search.
+const std::shared_ptr<Communicator>& FindCommunicator(int64_t id);
 
 }  // namespace jaxmpi
 

@@ -1,11 +1,10 @@
-// Checks, numbers and describes the envelopes of point-to-point messages.
+// Checks and describes the envelopes of point-to-point messages.
 
 #ifndef JAXMPI_CORE_ENVELOPE_H_
 #define JAXMPI_CORE_ENVELOPE_H_
 
 #include <cstdint>
 #include <string>
-#include <unordered_map>
 
 #include "core/call.h"
 
@@ -15,20 +14,20 @@ namespace jaxmpi {
 void CheckOutgoing(const Call& call, const Envelope& to);
 void CheckIncoming(const Call& call, const Envelope& from);
 
-// Checks what a receive into `message` returned, and returns what it matched.
-Envelope Received(const Call& call, Envelope from, const Array& message,
-                  int code, const Status& status);
+// A differentiated message has an id from its sender, by which both ends match
+// its derivatives. Any other has 0.
+inline uint64_t IdOf(const Envelope& envelope) {
+  return uint64_t{static_cast<uint32_t>(envelope.id_high)} << 32 |
+         static_cast<uint32_t>(envelope.id_low);
+}
 
-// Gives a message the name by which both ends will match its derivatives.
-//
-// The serial counts the differentiated messages with this peer and tag. The
-// mark samples the contents: communicators that were split off with the same
-// ranks have the same key, as MPI offers no way to tell them apart.
-void Number(Envelope& envelope, std::unordered_map<uint64_t, uint32_t>& counts,
-            const Array& message);
+inline void SetId(Envelope& envelope, uint64_t id) {
+  envelope.id_low = id;
+  envelope.id_high = id >> 32;
+}
 
 // As in "peer 1, tag ANY_TAG".
-std::string Describe(const Envelope& envelope);
+std::string Describe(int peer, int tag);
 
 inline bool TagsMatch(int a, int b) {
   return a == b || a == mpi.ANY_TAG || b == mpi.ANY_TAG;

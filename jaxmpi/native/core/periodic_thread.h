@@ -3,6 +3,8 @@
 #ifndef JAXMPI_CORE_PERIODIC_THREAD_H_
 #define JAXMPI_CORE_PERIODIC_THREAD_H_
 
+#include <pthread.h>
+
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -12,11 +14,14 @@ namespace jaxmpi {
 
 class PeriodicThread {
  public:
+  static constexpr char kName[] = "jaxmpi";
+
   // `step` returns how long to pause. Only the first call starts a thread.
   void Start(std::chrono::microseconds (*step)()) {
     std::lock_guard lock(mutex_);
     if (stopped_ || thread_.joinable()) return;
     thread_ = std::thread([this, step] {
+      pthread_setname_np(pthread_self(), kName);
       for (bool stopped = false; !stopped;) {
         auto pause = step();
         std::unique_lock lock(mutex_);

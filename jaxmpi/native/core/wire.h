@@ -30,10 +30,23 @@ enum class Reducer : int64_t {
 struct Envelope {
   int32_t peer;
   int32_t tag;
-  int32_t serial;
-  int32_t mark;
+  int32_t id_low;
+  int32_t id_high;
   int32_t status;
   int32_t request;
+};
+
+struct Form {
+  int64_t comm;
+  int64_t size;
+  int64_t rank;
+  int64_t role;
+  int64_t inputs;
+  int64_t outputs;
+  int64_t digest;
+  int64_t collective;
+  int64_t follows;
+  int64_t numbered;
 };
 
 }  // namespace jaxmpi

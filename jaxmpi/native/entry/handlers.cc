@@ -1,5 +1,6 @@
 #include "entry/handlers.h"
 
+#include <cstring>
 #include <optional>
 #include <sstream>
 #include <string>
@@ -7,12 +8,14 @@
 #include <vector>
 
 #include "checks/agreement.h"
-#include "checks/watchdog.h"
+#include "checks/descriptions.h"
+#include "checks/ledger.h"
+#include "checks/running.h"
+#include "core/zero_marks.h"
 #include "entry/operands.h"
 #include "ops/operations.h"
 #include "xla/ffi/api/ffi.h"
 
-XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jaxmpi::Role);
 XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jaxmpi::Channel);
 XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jaxmpi::Reducer);
 
@@ -34,28 +37,56 @@ namespace {
 
 namespace ffi = xla::ffi;
 
+// A program is compiled for a size, and may be for a rank.
+void RequireOwnPlace(const Call& call, const Form& form) {
+  if (form.size != call.comm->size) {
+    call.Fail("it was compiled for %d ranks, but its communicator has %d",
+              static_cast<int>(form.size), call.comm->size);
+  }
+  if (form.rank >= 0 && form.rank != call.comm->rank) {
+    call.Fail("it was compiled for rank %d. Compile it on each rank",
+              static_cast<int>(form.rank));
+  }
+}
+
 // Every call passes through here. Its attributes are in the order of `Bind`.
 template <typename... Parameters>
 struct Adapter {
+  const char* handler;
   void (*operation)(const Call&, Parameters...);
 
   ffi::Error operator()(ffi::Token, ffi::Token, ffi::RemainingArgs operands,
                         ffi::Result<ffi::Token>, ffi::RemainingRets results,
-                        std::string_view name, std::string_view source,
-                        std::string_view signature, int64_t comm, Role role,
-                        int64_t inputs, int64_t outputs,
+                        Text name, Text source, Text signature, Counts fields,
                         Parameters... parameters) const {
-    Call call{.label = {.name = name, .source = source, .signature = signature},
-              .role = role,
-              .comm = FindCommunicator(comm)};
-    if (!call.comm) {
-      call.Fail("its communicator was freed, or MPI finalized, before it ran");
-    }
-    SetOperands(call, operands, inputs, results, outputs);
+    constexpr size_t kFields = sizeof(Form) / sizeof(int64_t);
+    if (fields.size() < kFields) RefuseFrame("Its form is too short.");
+    Form form;
+    std::memcpy(&form, fields.data(), sizeof(form));
+    Call call{.label = {.name = name, .source = source},
+              .signature = {static_cast<uint64_t>(form.digest), signature},
+              .role = static_cast<Role>(form.role),
+              .kind = !form.collective ? Call::kMessage
+                      : form.rank < 0  ? Call::kSymmetric
+                                       : Call::kCollective,
+              .comm = FindCommunicator(form.comm).get(),
+              .leaves = fields.subspan(kFields)};
+    if (!call.comm) call.FailAsFreed();
+    RequireOwnPlace(call, form);
+    SetOperands(call, form, operands, results);
+    Remember(call.signature);
+    if (form.collective) call.number = Enter(call);
+    if (call.number_result) *call.number_result = call.number;
     Watched watched(call);
-    if (checking) CompareSignatures(call);
-    operation(call, parameters...);
-    if (checking) NotePartners(call);
+    if (checking && form.collective) CompareSignatures(call);
+    if (call.heard) {
+      MarkedOperand marked(call);
+      operation(call, parameters...);
+      Unmark(call);
+    } else {
+      operation(call, parameters...);
+    }
+    NoteCall(handler, call);
     return ffi::Error::Success();
   }
 };
@@ -80,7 +111,7 @@ struct Binder<First, Rest...> {
 };
 
 template <typename... Parameters>
-const ffi::Ffi* Bind(void (*operation)(const Call&, Parameters...),
+const ffi::Ffi* Bind(const char* handler, void (*operation)(const Call&, Parameters...),
                      const std::vector<std::string>& names) {
   return Binder<Parameters...>::Finish(
       ffi::Ffi::Bind()
@@ -89,14 +120,11 @@ const ffi::Ffi* Bind(void (*operation)(const Call&, Parameters...),
           .RemainingArgs()
           .Ret<ffi::Token>()
           .RemainingRets()
-          .Attr<std::string_view>("name")
-          .Attr<std::string_view>("source")
-          .Attr<std::string_view>("signature")
-          .Attr<int64_t>("comm")
-          .Attr<Role>("role")
-          .Attr<int64_t>("inputs")
-          .Attr<int64_t>("outputs"),
-      Adapter<Parameters...>{operation}, names.data());
+          .Attr<Text>("name")
+          .Attr<Text>("source")
+          .Attr<Text>("signature")
+          .Attr<Counts>("form"),
+      Adapter<Parameters...>{handler, operation}, names.data());
 }
 
 // From "Reducer reducer, int64_t root", gives "reducer" and "root".
@@ -124,7 +152,7 @@ struct Entry {
 
 #define X(name, ...)                                                   \
   {#name, #__VA_ARGS__, [](XLA_FFI_CallFrame* frame) {                 \
-     static const ffi::Ffi* bound = Bind(name, NamesIn(#__VA_ARGS__)); \
+     static const ffi::Ffi* bound = Bind(#name, name, NamesIn(#__VA_ARGS__)); \
      return Invoke(bound, frame);                                      \
    }},
 constexpr Entry kEntries[] = {JAXMPI_OPERATIONS(X)};

@@ -42,6 +42,14 @@ Envelope* ToEnvelope(const Call& call, ffi::AnyBuffer buffer) {
   return static_cast<Envelope*>(buffer.untyped_data());
 }
 
+template <ffi::DataType dtype>
+auto* ToExtra(const Call& call, ffi::AnyBuffer buffer, size_t count = 1) {
+  if (buffer.element_type() != dtype || buffer.element_count() != count) {
+    call.Fail("expected a collective's number, or a flag for each leaf");
+  }
+  return static_cast<ffi::NativeType<dtype>*>(buffer.untyped_data());
+}
+
 // XLA maps a large result afresh, and MPI would fault it in 4 KiB at a time.
 // NumPy gives the same advice for its own arrays.
 void AdviseHugePages([[maybe_unused]] const Array& array) {
@@ -58,14 +66,17 @@ void AdviseHugePages([[maybe_unused]] const Array& array) {
 
 }  // namespace
 
-void SetOperands(Call& call, ffi::RemainingArgs operands, size_t inputs,
-                 ffi::RemainingRets results, size_t outputs) {
+void SetOperands(Call& call, const Form& form, ffi::RemainingArgs operands,
+                      ffi::RemainingRets results) {
+  bool marked = !call.leaves.empty();
+  size_t inputs = form.inputs, given = operands.size() - form.follows - marked;
+  size_t outputs = form.outputs, returned = results.size() - form.numbered - marked;
   thread_local Storage storage;
   storage.inputs.resize(inputs);
   storage.outputs.resize(outputs);
-  storage.envelopes.resize(operands.size() - inputs);
-  storage.matched.resize(results.size() - outputs);
-  for (size_t i = 0; i < operands.size(); ++i) {
+  storage.envelopes.resize(given - inputs);
+  storage.matched.resize(returned - outputs);
+  for (size_t i = 0; i < given; ++i) {
     ffi::AnyBuffer buffer = *operands.get<ffi::AnyBuffer>(i);
     if (i < inputs) {
       storage.inputs[i] = ToArray(buffer, &storage.no_input);
@@ -73,12 +84,15 @@ void SetOperands(Call& call, ffi::RemainingArgs operands, size_t inputs,
       storage.envelopes[i - inputs] = *ToEnvelope(call, buffer);
     }
   }
-  for (size_t i = 0; i < results.size(); ++i) {
+  for (size_t i = 0; i < returned; ++i) {
     ffi::AnyBuffer buffer = **results.get<ffi::AnyBuffer>(i);
     if (i < outputs) {
-      const Array& out = storage.outputs[i] =
-          ToArray(buffer, &storage.no_output);
-      if (out.data != storage.inputs[0].data) AdviseHugePages(out);
+      Array& out = storage.outputs[i] = ToArray(buffer, &storage.no_output);
+      if (Array& in = storage.inputs[0]; out.data == in.data) {
+        in.row = out.row = out.count;  // One row, which has the user's shape.
+      } else {
+        AdviseHugePages(out);
+      }
     } else {
       storage.matched[i - outputs] = ToEnvelope(call, buffer);
     }
@@ -87,6 +101,14 @@ void SetOperands(Call& call, ffi::RemainingArgs operands, size_t inputs,
   call.outputs = storage.outputs;
   call.envelopes = storage.envelopes;
   call.matched = storage.matched;
+  auto operand = [&] { return *operands.get<ffi::AnyBuffer>(given++); };
+  auto result = [&] { return **results.get<ffi::AnyBuffer>(returned++); };
+  if (form.follows) call.origin = *ToExtra<ffi::U32>(call, operand());
+  if (form.numbered) call.number_result = ToExtra<ffi::U32>(call, result());
+  if (marked) {
+    call.live = ToExtra<ffi::PRED>(call, operand(), call.leaves.size());
+    call.heard = ToExtra<ffi::PRED>(call, result(), call.leaves.size());
+  }
 }
 
 }  // namespace jaxmpi

@@ -3,17 +3,16 @@
 #ifndef JAXMPI_ENTRY_OPERANDS_H_
 #define JAXMPI_ENTRY_OPERANDS_H_
 
-#include <cstddef>
-
 #include "core/call.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxmpi {
 
-// The operands are `inputs` arrays, then envelopes. The results are `outputs`
-// arrays, then envelopes. The call's views hold until this thread's next call.
-void SetOperands(Call& call, xla::ffi::RemainingArgs operands, size_t inputs,
-                 xla::ffi::RemainingRets results, size_t outputs);
+// The operands and the results are each arrays, then envelopes, then the extras
+// that the form names. The call's views hold until this thread's next call.
+void SetOperands(Call& call, const Form& form,
+                      xla::ffi::RemainingArgs operands,
+                      xla::ffi::RemainingRets results);
 
 }  // namespace jaxmpi
 

@@ -1,8 +1,22 @@
 #include "mpi/api.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 namespace jaxmpi {
+namespace {
+
+bool LoadedBefore(void* address, void* library) {
+  Dl_info info;
+  void* owner = nullptr;
+  link_map* map = nullptr;
+  if (!dladdr1(address, &info, &owner, RTLD_DL_LINKMAP)) return false;
+  dlinfo(library, RTLD_DI_LINKMAP, &map);
+  while (map && map != owner) map = map->l_prev;
+  return map;
+}
+
+}  // namespace
 
 Mpi mpi;
 
@@ -21,10 +35,11 @@ JAXMPI_EXPORT const char* jaxmpi_load(const char* module,
                                       int64_t (*constant)(const char*)) {
   void* library = dlopen(module, RTLD_LAZY | RTLD_NOLOAD);
   if (!library) return module;
-  // The dynamic linker's order, so that a preloaded profiler sees our calls.
+  // As mpi4py itself was linked. A preloaded profiler then sees our calls, and
+  // a library that came later cannot take them.
   auto find = [&](const char* name) {
     void* address = dlsym(RTLD_DEFAULT, name);
-    return address ? address : dlsym(library, name);
+    return LoadedBefore(address, library) ? address : dlsym(library, name);
   };
 #define X(name, ...)                     \
   mpi.name.address = find("MPI_" #name); \

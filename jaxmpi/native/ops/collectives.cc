@@ -1,9 +1,12 @@
 // Collectives that only move data.
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
+#include "checks/ledger.h"
 #include "core/extent.h"
+#include "core/zero_marks.h"
 #include "ops/operations.h"
 
 namespace jaxmpi {
@@ -11,35 +14,43 @@ namespace jaxmpi {
 void Allgather(const Call& c) {
   Extent row(c, c.in());
   c.Check(mpi.Allgather(c.in().data, row.count, row.type, c.out().data,
-                        row.count, row.type, c.comm->handle));
+                        row.count, row.type, c.handle()));
 }
 
 void Alltoall(const Call& c) {
   Extent row(c, c.in(), c.in().count / c.comm->size);
   c.Check(mpi.Alltoall(c.in().data, row.count, row.type, c.out().data,
-                       row.count, row.type, c.comm->handle));
+                       row.count, row.type, c.handle()));
 }
 
-void Barrier(const Call& c) { c.Check(mpi.Barrier(c.comm->handle)); }
+void Barrier(const Call& c) { c.Check(mpi.Barrier(c.handle())); }
 
 void Bcast(const Call& c, int64_t root) {
   if (c.in().data != c.out().data) {
     std::copy_n(c.in().data, c.in().bytes(), c.out().data);
   }
   Extent row(c, c.out());
-  c.Check(mpi.Bcast(c.out().data, row.count, row.type, root, c.comm->handle));
+  c.Check(mpi.Bcast(c.out().data, row.count, row.type, root, c.handle()));
 }
 
 void Gather(const Call& c, int64_t root) {
   Extent row(c, c.in());
   c.Check(mpi.Gather(c.in().data, row.count, row.type, c.out().data, row.count,
-                     row.type, root, c.comm->handle));
+                     row.type, root, c.handle()));
 }
 
 void Scatter(const Call& c, int64_t root) {
   Extent row(c, c.out());
   c.Check(mpi.Scatter(c.in().data, row.count, row.type, c.out().data, row.count,
-                      row.type, root, c.comm->handle));
+                      row.type, root, c.handle()));
+}
+
+// Only the ledger sees it.
+void Nothing(const Call&) {}
+
+void Compare(const Call& c, Counts sizes, int64_t bits) {
+  if (c.comm->size == 1) return;
+  EnterShared(c, Fingerprints(c.in(), sizes), std::exp2(-bits));
 }
 
 void Copy(const Call& c) {
@@ -60,10 +71,10 @@ void Shift(const Call& c, int64_t by) {
   if (0 <= source && source < size) {
     receives[source] = row.count;
   } else {
-    std::fill_n(c.out().data, c.out().bytes(), 0);
+    GiveZeros(c);
   }
   c.Check(mpi.Alltoallv(c.in().data, sends, offsets, row.type, c.out().data,
-                        receives, offsets, row.type, c.comm->handle));
+                        receives, offsets, row.type, c.handle()));
 }
 
 }  // namespace jaxmpi

@@ -3,116 +3,114 @@
 #include <algorithm>
 
 #include "core/envelope.h"
-#include "core/extent.h"
 #include "core/status.h"
+#include "core/transfer.h"
 #include "ops/operations.h"
+#include "ops/parcel.h"
 #include "ops/requests.h"
-#include "shadow/queues.h"
+#include "ops/shadow_messages.h"
+#include "shadow/outbox.h"
+#include "shadow/progress.h"
 
 namespace jaxmpi {
 namespace {
 
-void Finish(const Call& c, const Envelope& from, int code,
-            const Status& status) {
-  *c.matched[0] = Received(c, from, c.out(), code, status);
-  FillStatus(from.status, status);
+bool OnShadow(Channel channel) {
+  return channel == Channel::kShadow || channel == Channel::kReversed;
 }
 
-// See Span in _ops/requests.py.
-auto FindSpan(const Call& c, const Envelope& envelope) {
-  auto& spans = c.comm->spans;
-  return std::find_if(spans.begin(), spans.end(), [&](auto span) {
-    return span.first == envelope.peer && TagsMatch(span.second, envelope.tag);
-  });
-}
-
-Header ShadowHeader(const Call& c, const Envelope& envelope, Channel channel,
-                    const Array& message) {
-  if (envelope.peer == mpi.ANY_SOURCE) {
-    c.Fail("cannot transpose a receive from ANY_SOURCE that never ran");
+void Finish(const Call& c, const Signature& expected, const Envelope& from,
+            Wrapping wrapping, Parcel& parcel, Receipt& receipt) {
+  receipt.stamp = parcel.Unpack();
+  Envelope& matched = *c.matched[0] =
+      Accept(c, expected, from, wrapping, c.out().bytes(), receipt);
+  if (from.peer == mpi.PROC_NULL) {
+    std::fill_n(c.out().data, c.out().bytes(), 0);
+  } else if (wrapping == Wrapping::kLabelled) {
+    RequireDigest(c, expected, matched.peer, LabelInOrder(c, matched));
   }
-  CheckIncoming(c, envelope);
-  auto kind =
-      channel == Channel::kReversed ? Header::kReversed : Header::kForward;
-  return {c.comm->key,   envelope.tag, envelope.serial,
-          envelope.mark, kind,         message.bytes()};
+  FillStatus(from.status, receipt.status);
+}
+
+void EndRun(const Call& c) {
+  if (Settle(c)) StartProgress();
 }
 
 }  // namespace
 
 void Send(const Call& c, Channel channel, bool last, bool detached) {
-  const Envelope to = c.envelopes[0];
-  *c.matched[0] = to;
-  if (channel == Channel::kShadow || channel == Channel::kReversed) {
-    Header header = ShadowHeader(c, to, channel, c.in());
-    if (channel == Channel::kReversed &&
-        FindSpan(c, to) != c.comm->spans.end()) {
-      c.Fail(
-          "cannot transpose two receives from rank %d that never ran, and "
-          "would be in flight together. Give each a tag of its own",
-          to.peer);
-    }
-    if (to.peer != mpi.PROC_NULL) {
-      PostOnShadow(c, c.in(), to.peer, header, detached);
-    }
+  Envelope& to = *c.matched[0] = c.envelopes[0];
+  if (OnShadow(channel)) {
+    SendOnShadow(c, channel, to, detached);
   } else {
-    CheckOutgoing(c, to);
-    if (channel == Channel::kNumbered) {
-      Number(*c.matched[0], c.comm->sent, c.in());
-    }
+    Wrapping wrapping = WrappingOf(c, channel, c.in().bytes());
+    Stamp stamp = Dispatch(c, channel, wrapping, to);
     if (last) {
-      Extent message(c, c.in());
-      c.Check(mpi.Send(c.in().data, message.count, message.type, to.peer,
-                       to.tag, c.comm->handle));
+      Parcel parcel(c, c.in(), wrapping);
+      parcel.Pack(stamp);
+      Awaiting awaiting(c.sending, to.peer, to.tag);
+      c.Check(mpi.Send(parcel.data, parcel.count, parcel.type, to.peer, to.tag,
+                       c.handle()));
     } else if (to.peer != mpi.PROC_NULL) {
-      Post(c, c.in(), to.peer, to.tag);
+      Post(c, Prefix(wrapping, stamp), c.in(), to.peer, to.tag);
     }
   }
-  if (last) Settle(c);
+  if (last) EndRun(c);
 }
 
 void Recv(const Call& c, Channel channel, bool last) {
   const Envelope from = c.envelopes[0];
-  if (channel == Channel::kShadow || channel == Channel::kReversed) {
-    Header header = ShadowHeader(c, from, channel, c.out());
+  if (OnShadow(channel)) {
     *c.matched[0] = from;
-    if (from.peer == mpi.PROC_NULL) {
-      std::fill_n(c.out().data, c.out().bytes(), 0);
-    } else {
-      ReceiveOnShadow(c, c.out(), from.peer, header);
-    }
+    ReceiveOnShadow(c, channel, from);
   } else {
     CheckIncoming(c, from);
-    Extent message(c, c.out());
-    Status status;
-    int code = mpi.Recv(c.out().data, message.count, message.type, from.peer,
-                        from.tag, c.comm->handle, &status);
-    Finish(c, from, code, status);
-    if (channel == Channel::kNumbered) NumberInOrder(c, *c.matched[0], c.out());
+    Wrapping wrapping = WrappingOf(c, channel, c.out().bytes());
+    Parcel parcel(c, c.out(), wrapping);
+    Receipt receipt;
+    Awaiting awaiting(c.receiving, from.peer, from.tag);
+    receipt.code = mpi.Recv(parcel.data, parcel.count, parcel.type, from.peer,
+                            from.tag, c.handle(), &receipt.status);
+    Finish(c, c.signature, from, wrapping, parcel, receipt);
   }
-  if (last) Settle(c);
+  if (last) EndRun(c);
 }
 
-void Span(const Call& c, bool opens) {
-  const Envelope from = *c.matched[0] = c.envelopes[0];
-  if (from.peer == mpi.PROC_NULL) return;
-  if (opens) {
-    c.comm->spans.emplace_back(from.peer, from.tag);
-  } else if (auto span = FindSpan(c, from); span != c.comm->spans.end()) {
-    c.comm->spans.erase(span);
-  }
-}
-
-void Sendrecv(const Call& c) {
-  const Envelope to = c.envelopes[0], from = c.envelopes[1];
-  CheckOutgoing(c, to);
+void Sendrecv(const Call& c, Text second_signature, int64_t second_digest) {
+  Envelope to = c.envelopes[0];
+  const Envelope from = c.envelopes[1];
   CheckIncoming(c, from);
-  Extent sent(c, c.in()), received(c, c.out());
-  Status status;
-  int code = mpi.Sendrecv(c.in().data, sent.count, sent.type, to.peer, to.tag,
-                          c.out().data, received.count, received.type,
-                          from.peer, from.tag, c.comm->handle, &status);
-  Finish(c, from, code, status);
+  Wrapping outward = WrappingOf(c, Channel::kPlain, c.in().bytes());
+  Wrapping inward = WrappingOf(c, Channel::kPlain, c.out().bytes());
+  Parcel out(c, c.in(), outward), in(c, c.out(), inward);
+  out.Pack(Dispatch(c, Channel::kPlain, outward, to));
+  Signature expected{static_cast<uint64_t>(second_digest), second_signature};
+  Receipt receipt;
+  Awaiting sending(c.sending, to.peer, to.tag);
+  Awaiting receiving(c.receiving, from.peer, from.tag);
+  if (std::max(c.in().bytes(), c.out().bytes()) < kLongTransferBytes) {
+    receipt.code = mpi.Sendrecv(out.data, out.count, out.type, to.peer, to.tag,
+                                in.data, in.count, in.type, from.peer, from.tag,
+                                c.handle(), &receipt.status);
+    Finish(c, expected, from, inward, in, receipt);
+    return;
+  }
+  // The watchdog must know which half of a long one is still under way.
+  Handle receive, send;
+  c.Check(mpi.Irecv(in.data, in.count, in.type, from.peer, from.tag, c.handle(),
+                    &receive));
+  c.Check(mpi.Isend(out.data, out.count, out.type, to.peer, to.tag, c.handle(),
+                    &send));
+  for (int sent = 0, received = 0; !sent || !received;) {
+    Status ignored;
+    if (!sent) c.Check(mpi.Test(&send, &sent, &ignored));
+    if (sent) sending.End();
+    if (received) continue;
+    receipt.code = mpi.Test(&receive, &received, &receipt.status);
+    if (!received && receipt.code == 0) continue;
+    Finish(c, expected, from, inward, in, receipt);
+    receiving.End();
+  }
 }
 
 }  // namespace jaxmpi

@@ -1,25 +1,46 @@
 // Collectives that combine data.
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <functional>
+#include <limits>
+#include <optional>
+#include <type_traits>
 #include <vector>
 
+#include "core/buffer.h"
 #include "core/extent.h"
 #include "ops/operations.h"
 
 namespace jaxmpi {
 namespace {
 
-// MPI's own MAX and MIN keep or drop a NaN according to the order of the ranks.
+// Orders floats by their bits, in which -0 is less than 0, and subnormals stay
+// apart even on XLA's threads. So all ranks get the same bits, in any order.
 template <typename T, typename Better>
-Handle KeepingNan(const Call& c) {
+T Best(T a, T b) {
+  if constexpr (std::is_integral_v<T>) {
+    return Better()(a, b) ? a : b;
+  } else {
+    using Bits = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+    auto rank = [](T x) {
+      Bits bits = std::bit_cast<Bits>(x);
+      return bits < 0 ? bits ^ std::numeric_limits<Bits>::max() : bits;
+    };
+    T best = Better()(rank(a), rank(b)) ? a : b;
+    return std::isunordered(a, b) ? std::numeric_limits<T>::quiet_NaN() : best;
+  }
+}
+
+template <typename T, typename Better>
+Handle OwnExtremum(const Call& c) {
   static const Handle op = [&] {
     Combiner combine = [](void* in, void* inout, int* count, void*) {
       const T* a = static_cast<T*>(in);
       T* b = static_cast<T*>(inout);
       for (int i = 0, n = *count; i < n; ++i) {
-        bool take = Better()(a[i], b[i]) | (a[i] != a[i]);  // With no branch.
-        b[i] = take ? a[i] : b[i];
+        b[i] = Best<T, Better>(a[i], b[i]);
       }
     };
     Handle created;
@@ -29,10 +50,15 @@ Handle KeepingNan(const Call& c) {
   return op;
 }
 
+// MPI's own MAX and MIN keep or drop a NaN according to the order of the ranks,
+// and those of MPICH 4.0.2 take unsigned integers for signed (its issue 6083).
 template <typename Better>
 Handle Extremum(const Call& c, Handle builtin) {
-  if (c.in().type.bits == mpi.FLOAT.bits) return KeepingNan<float, Better>(c);
-  if (c.in().type.bits == mpi.DOUBLE.bits) return KeepingNan<double, Better>(c);
+  uintptr_t type = c.in().type.bits;
+  if (type == mpi.FLOAT.bits) return OwnExtremum<float, Better>(c);
+  if (type == mpi.DOUBLE.bits) return OwnExtremum<double, Better>(c);
+  if (type == mpi.UINT32_T.bits) return OwnExtremum<uint32_t, Better>(c);
+  if (type == mpi.UINT64_T.bits) return OwnExtremum<uint64_t, Better>(c);
   return builtin;
 }
 
@@ -66,10 +92,16 @@ void ReduceRow(const Call& c, char* in, char* out, int64_t elements, F reduce) {
 }
 
 void ReduceTo(const Call& c, Handle op, int root, char* row, int64_t elements) {
+  // In place, MPICH 4.0 crashes at any root but 0 (its issue 6540).
+  std::optional<Buffer> copy;
+  if (root != 0 && c.comm->rank == root && row == c.out().data) {
+    int64_t bytes = elements * c.in().width;
+    row = std::copy_n(row, bytes, copy.emplace(bytes).data()) - bytes;
+  }
   ReduceRow(c, row, c.comm->rank == root ? c.out().data : nullptr, elements,
             [&](void* source, void* result, int count) {
               return mpi.Reduce(source, result, count, c.in().type, op, root,
-                                c.comm->handle);
+                                c.handle());
             });
 }
 
@@ -78,7 +110,7 @@ void ReduceEverywhere(const Call& c, Handle op, const F& function) {
   ReduceRow(c, c.in().data, c.out().data, c.in().count,
             [&](void* source, void* result, int count) {
               return function(source, result, count, c.in().type, op,
-                              c.comm->handle);
+                              c.handle());
             });
 }
 
@@ -100,7 +132,7 @@ void ReduceScatter(const Call& c, Reducer reducer) {
   if (c.in().count <= jaxmpi_max_count) {
     c.Check(mpi.Reduce_scatter_block(c.in().data, c.out().data, c.out().count,
                                      c.in().type, Op(c, reducer),
-                                     c.comm->handle));
+                                     c.handle()));
     return;
   }
   for (int root = 0; root < c.comm->size; ++root) {
@@ -114,7 +146,7 @@ void SumScatterv(const Call& c, Counts counts) {
     std::vector<int> lengths(c.comm->size);
     for (int r = 0; r < c.comm->size; ++r) lengths[r] = counts[r] * c.in().row;
     c.Check(mpi.Reduce_scatter(c.in().data, c.out().data, lengths.data(),
-                               c.in().type, mpi.SUM, c.comm->handle));
+                               c.in().type, mpi.SUM, c.handle()));
     return;
   }
   char* block = c.in().data;

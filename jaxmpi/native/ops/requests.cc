@@ -1,63 +1,81 @@
 #include "ops/requests.h"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
-#include <vector>
 
 #include "core/buffer.h"
 #include "core/envelope.h"
 #include "core/extent.h"
+#include "core/poll.h"
 #include "ops/operations.h"
+#include "ops/parcel.h"
+#include "shadow/progress.h"
 
 namespace jaxmpi {
-
-// Only the thread that uses its communicator touches a request.
-struct Request {
-  Buffer buffer;
-  Array message;
-  Envelope envelope;
-  Handle handle;
-  uint64_t order;
-  bool incoming;
-  bool numbered;
-  bool complete;
-  std::string name, source;  // Of the call that posted it.
-};
-
 namespace {
 
+struct Request {
+  const Communicator* comm;
+  Channel channel;
+  Wrapping wrapping;
+  bool incoming;
+  int64_t bytes;  // Of the data.
+  Buffer buffer;  // Room for a stamp, then the data.
+  std::string name, source;  // Of the call that posted it.
+  Envelope envelope{};
+  uint64_t order = 0;
+  Handle handle{};
+  bool complete = false;
+  Receipt receipt{};
+  std::optional<uint64_t> label{};
+
+  char* data() const { return buffer.data() + sizeof(Stamp); }
+
+  // What MPI is given.
+  Array wire(const Array& like) const {
+    if (wrapping != Wrapping::kStamped) {
+      return {data(), like.row, like.width, like.type};
+    }
+    return {buffer.data(), bytes + int64_t{sizeof(Stamp)}, 1, mpi.BYTE};
+  }
+};
+
+// Any thread may test a request, under this lock.
 std::mutex mutex;
 auto& requests = *new std::map<int32_t, Request>;
+// The receives that are yet to get their labels, in the order posted.
+auto& unlabelled = *new std::map<uint64_t, Request*>;
 uint64_t posted = 0;
 
-// Adds a request with room for one row, and writes its ticket as the call's
-// result. An id comes round again only after 2^31 requests.
-Request& Open(const Call& c, Channel channel, bool incoming) {
-  const Array& like = c.in();
-  Buffer buffer(like.row * like.width);
-  Array message{buffer.data(), like.row, like.width, like.type};
-  Envelope& ticket = *c.matched[0] = c.envelopes[0];
-  std::lock_guard lock(mutex);
+Request Prepare(const Call& c, Channel channel, bool incoming) {
+  // A peer may block until its derivative is taken in, while we are elsewhere.
+  if (channel == Channel::kNumbered) StartProgress();
+  int64_t bytes = c.in().row * c.in().width;
+  return {.comm = c.comm,
+          .channel = channel,
+          .wrapping = WrappingOf(c, channel, bytes),
+          .incoming = incoming,
+          .bytes = bytes,
+          .buffer = Buffer(sizeof(Stamp) + bytes),
+          .name = std::string(c.label.name),
+          .source = std::string(c.label.source)};
+}
+
+// Under the lock. An id comes round again only after 2^31 requests.
+Request& Open(Request request, Envelope& ticket) {
   do {
     ticket.request = ++posted & INT32_MAX;
   } while (ticket.request == 0 || requests.count(ticket.request));
-  Request request{.buffer = std::move(buffer),
-                  .message = message,
-                  .envelope = ticket,
-                  .handle = {},
-                  .order = posted,
-                  .incoming = incoming,
-                  .numbered = channel == Channel::kNumbered,
-                  .complete = false,
-                  .name = std::string(c.label.name),
-                  .source = std::string(c.label.source)};
+  request.envelope = ticket;
+  request.order = posted;
   return requests.emplace(ticket.request, std::move(request)).first->second;
 }
 
 Request& Find(const Call& c, const Envelope& ticket, bool incoming) {
-  std::lock_guard lock(mutex);
   auto found = requests.find(ticket.request);
   if (found == requests.end() || found->second.incoming != incoming) {
     c.Fail(
@@ -67,99 +85,149 @@ Request& Find(const Call& c, const Envelope& ticket, bool incoming) {
   return found->second;
 }
 
-void Close(const Request& request) {
-  std::lock_guard lock(mutex);
-  requests.erase(int32_t{request.envelope.request});
+// Under the lock.
+bool IsComplete(Request& request) {
+  if (!request.complete) {
+    int done = 0;
+    Receipt& receipt = request.receipt;
+    receipt.code = mpi.Test(&request.handle, &done, &receipt.status);
+    request.complete = done || receipt.code != 0;
+  }
+  return request.complete;
 }
 
-void Complete(const Call& c, Request& request);
-
-// Numbers a message that has arrived. A receive posted before `order` that
-// could have taken it must have matched already, so waiting for it is safe.
-void NumberAfter(const Call& c, uint64_t order, Envelope& matched,
-                 const Array& message) {
-  if (matched.peer == mpi.PROC_NULL) return;
-  std::vector<Request*> earlier;
-  for (Request* request : c.comm->unnumbered) {
-    const Envelope& from = request->envelope;
-    if (request->order < order && TagsMatch(from.tag, matched.tag) &&
-        (from.peer == matched.peer || from.peer == mpi.ANY_SOURCE)) {
-      earlier.push_back(request);
+// Under the lock. Gives their labels to the receives before `order` that took a
+// message from there, and returns false if it must be tried again. One that
+// could have taken such a message has matched already, so will complete.
+bool LabelEarlier(const Call& c, uint64_t order, int source, int tag) {
+  for (auto next = unlabelled.begin();
+       next != unlabelled.end() && next->first < order;) {
+    auto entry = next++;
+    Request& request = *entry->second;
+    const Envelope& from = request.envelope;
+    if (!TagsMatch(from.tag, tag)) continue;
+    if (from.peer != source && from.peer != mpi.ANY_SOURCE) continue;
+    if (!IsComplete(request)) return false;
+    const Status& status = request.receipt.status;
+    if (status.source() != source || status.tag() != tag) continue;
+    // One of the wrong length may have no label, and fails when waited for.
+    if (request.receipt.code == 0 && status.bytes() == request.bytes) {
+      if (!(request.label = TakeLabel(c, source, tag))) return false;
     }
+    unlabelled.erase(entry);
   }
-  for (Request* request : earlier) Complete(c, *request);
-  Number(matched, c.comm->received, message);
-}
-
-void Complete(const Call& c, Request& request) {
-  if (request.complete) return;
-  request.complete = true;
-  Status status;
-  int code = mpi.Wait(&request.handle, &status);
-  request.envelope =
-      Received(c, request.envelope, request.message, code, status);
-  if (request.numbered) {
-    auto& waiting = c.comm->unnumbered;
-    waiting.erase(std::find(waiting.begin(), waiting.end(), &request));
-    NumberAfter(c, request.order, request.envelope, request.message);
-  }
+  return true;
 }
 
 }  // namespace
 
-void NumberInOrder(const Call& c, Envelope& matched, const Array& message) {
-  NumberAfter(c, UINT64_MAX, matched, message);
+uint64_t LabelInOrder(const Call& c, const Envelope& matched) {
+  std::optional<uint64_t> label;
+  Poll(mutex, [&] {
+    return LabelEarlier(c, UINT64_MAX, matched.peer, matched.tag) &&
+           (label = TakeLabel(c, matched.peer, matched.tag));
+  });
+  return *label;
 }
 
 void Isend(const Call& c, Channel channel) {
-  const Envelope to = c.envelopes[0];
-  CheckOutgoing(c, to);
-  Request& request = Open(c, channel, /*incoming=*/false);
-  if (request.numbered) Number(*c.matched[0], c.comm->sent, c.in());
-  std::copy_n(c.in().data, c.in().bytes(), request.message.data);
-  Extent message(c, request.message);
-  c.Check(mpi.Isend(request.message.data, message.count, message.type, to.peer,
-                    to.tag, c.comm->handle, &request.handle));
+  Envelope& to = *c.matched[0] = c.envelopes[0];
+  Request request = Prepare(c, channel, /*incoming=*/false);
+  Stamp stamp = Dispatch(c, channel, request.wrapping, to);
+  std::memcpy(request.buffer.data(), &stamp, sizeof(stamp));
+  std::copy_n(c.in().data, request.bytes, request.data());
+  Array wire = request.wire(c.in());
+  Extent extent(c, wire);
+  c.Check(mpi.Isend(wire.data, extent.count, extent.type, to.peer, to.tag,
+                    c.handle(), &request.handle));
+  std::lock_guard lock(mutex);
+  Open(std::move(request), to);
 }
 
 void Irecv(const Call& c, Channel channel, bool alone) {
-  const Envelope from = c.envelopes[0];
+  Envelope& from = *c.matched[0] = c.envelopes[0];
   CheckIncoming(c, from);
   if (!alone && from.peer == mpi.ANY_SOURCE) {
     c.Fail("expected one dtype in a message from ANY_SOURCE, but found more");
   }
-  Request& request = Open(c, channel, /*incoming=*/true);
-  if (request.numbered) c.comm->unnumbered.push_back(&request);
-  Extent message(c, request.message);
-  c.Check(mpi.Irecv(request.message.data, message.count, message.type,
-                    from.peer, from.tag, c.comm->handle, &request.handle));
+  Request prepared = Prepare(c, channel, /*incoming=*/true);
+  std::lock_guard lock(mutex);
+  Request& request = Open(std::move(prepared), from);
+  Array wire = request.wire(c.in());
+  Extent extent(c, wire);
+  c.Check(mpi.Irecv(wire.data, extent.count, extent.type, from.peer, from.tag,
+                    c.handle(), &request.handle));
+  if (request.wrapping == Wrapping::kLabelled && from.peer != mpi.PROC_NULL) {
+    unlabelled[request.order] = &request;
+  }
 }
 
 void WaitSend(const Call& c) {
-  Request& request = Find(c, c.envelopes[0], /*incoming=*/false);
-  Status status;
-  c.Check(mpi.Wait(&request.handle, &status));
-  *c.matched[0] = request.envelope;
-  Close(request);
+  const Envelope ticket = c.envelopes[0];
+  Awaiting awaiting(c.sending, ticket.peer, ticket.tag);
+  Poll(mutex, [&] {
+    Request& request = Find(c, ticket, /*incoming=*/false);
+    if (!IsComplete(request)) return false;
+    c.Check(request.receipt.code);
+    *c.matched[0] = request.envelope;
+    requests.erase(ticket.request);
+    return true;
+  });
 }
 
 void WaitRecv(const Call& c, Channel channel) {
-  Request& request = Find(c, c.envelopes[1], /*incoming=*/true);
-  if (request.numbered != (channel == Channel::kNumbered) ||
-      request.message.bytes() != c.out().bytes()) {
-    c.Fail(
-        "expected the transformations under which its irecv was posted, but "
-        "found that only one of the two is under %s",
-        request.message.bytes() == c.out().bytes() ? "differentiation"
-                                                   : "this vmap");
+  const Envelope ticket = c.envelopes[1];
+  Awaiting awaiting(c.receiving, ticket.peer, ticket.tag);
+  decltype(requests.extract(0)) node;
+  Poll(mutex, [&] {
+    Request& request = Find(c, ticket, /*incoming=*/true);
+    if (request.channel != channel || request.bytes != c.out().bytes()) {
+      c.Fail(
+          "expected the transformations under which its irecv was posted, but "
+          "found that only one of the two is under %s",
+          request.bytes == c.out().bytes() ? "differentiation" : "this vmap");
+    }
+    if (!IsComplete(request)) return false;
+    const Status& status = request.receipt.status;
+    if (unlabelled.count(request.order) && request.receipt.code == 0 &&
+        !LabelEarlier(c, request.order + 1, status.source(), status.tag())) {
+      return false;
+    }
+    unlabelled.erase(request.order);
+    node = requests.extract(ticket.request);
+    return true;
+  });
+  Request& request = node.mapped();
+  Array wire = request.wire(c.out());
+  std::memcpy(&request.receipt.stamp, wire.data,
+              std::min<size_t>(sizeof(Stamp), wire.bytes()));
+  Envelope& matched = *c.matched[0] =
+      Accept(c, c.signature, request.envelope, request.wrapping, request.bytes,
+             request.receipt);
+  if (request.label) RequireDigest(c, c.signature, matched.peer, *request.label);
+  if (matched.peer == mpi.PROC_NULL) {
+    std::fill_n(c.out().data, request.bytes, 0);
+  } else {
+    std::copy_n(request.data(), request.bytes, c.out().data);
   }
-  Complete(c, request);
-  std::copy_n(request.message.data, c.out().bytes(), c.out().data);
-  *c.matched[0] = request.envelope;
-  Close(request);
 }
 
-void ReportRequests() {
+bool HasRequests(const Communicator& comm) {
+  std::lock_guard lock(mutex);
+  return std::ranges::any_of(
+      requests, [&](auto& entry) { return entry.second.comm == &comm; });
+}
+
+void ListRequests(std::vector<Transfer>& transfers) {
+  std::lock_guard lock(mutex);
+  for (auto& [id, request] : requests) {
+    if (request.bytes < kLongTransferBytes || IsComplete(request)) continue;
+    transfers.emplace_back(*request.comm->group, request.envelope.peer,
+                           request.envelope.tag, request.incoming);
+  }
+}
+
+bool ReportRequests() {
   constexpr size_t kMostLines = 10;
   std::lock_guard lock(mutex);
   size_t lines = 0;
@@ -171,17 +239,9 @@ void ReportRequests() {
     }
     Call poster{.label = {.name = request.name, .source = request.source}};
     poster.Report("its request (%s) was never waited for",
-                  Describe(request.envelope).c_str());
+                  Describe(request.envelope.peer, request.envelope.tag).c_str());
   }
-}
-
-void AbandonRequests() {
-  std::lock_guard lock(mutex);
-  for (auto& [id, request] : requests) {
-    if (request.complete) continue;
-    if (request.incoming) mpi.Cancel(&request.handle);
-    mpi.Request_free(&request.handle);
-  }
+  return lines > 0;
 }
 
 }  // namespace jaxmpi

@@ -6,18 +6,25 @@
 #ifndef JAXMPI_OPS_REQUESTS_H_
 #define JAXMPI_OPS_REQUESTS_H_
 
+#include <cstdint>
+#include <vector>
+
 #include "core/call.h"
+#include "core/transfer.h"
 
 namespace jaxmpi {
 
-// Numbers a message that has arrived, after those that matched before it.
-void NumberInOrder(const Call& call, Envelope& matched, const Array& message);
+// Waits for the label of a message that has arrived. Labels come in the order
+// of their messages, so requests that matched before it first get theirs.
+uint64_t LabelInOrder(const Call& call, const Envelope& matched);
 
-// Prints the requests that were never waited for.
-void ReportRequests();
+bool HasRequests(const Communicator& comm);
 
-// Gives them up. MPI may still hold their buffers, so those stay.
-void AbandonRequests();
+// Adds the long messages that are not complete.
+void ListRequests(std::vector<Transfer>& transfers);
+
+// Prints the requests that were never waited for, and returns whether any was.
+bool ReportRequests();
 
 }  // namespace jaxmpi
 

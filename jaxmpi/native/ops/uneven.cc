@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "checks/agreement.h"
+#include "checks/tallies.h"
 #include "core/extent.h"
 #include "ops/operations.h"
 
@@ -33,7 +34,7 @@ void Allgatherv(const Call& c, Counts counts) {
   Blocks all(c, c.out(), counts);
   c.Check(mpi.Allgatherv(c.in().data, all.counts[c.comm->rank], all.row.type,
                          c.out().data, all.counts.data(), all.offsets.data(),
-                         all.row.type, c.comm->handle));
+                         all.row.type, c.handle()));
 }
 
 void Gatherv(const Call& c, int64_t root, Counts counts) {
@@ -41,7 +42,7 @@ void Gatherv(const Call& c, int64_t root, Counts counts) {
   Blocks all(c, c.out(), counts);
   c.Check(mpi.Gatherv(c.in().data, mine.count, mine.type, c.out().data,
                       all.counts.data(), all.offsets.data(), all.row.type, root,
-                      c.comm->handle));
+                      c.handle()));
 }
 
 void Scatterv(const Call& c, int64_t root, Counts counts) {
@@ -49,16 +50,16 @@ void Scatterv(const Call& c, int64_t root, Counts counts) {
   Extent mine(c, c.out());
   c.Check(mpi.Scatterv(c.in().data, all.counts.data(), all.offsets.data(),
                        all.row.type, c.out().data, mine.count, mine.type, root,
-                       c.comm->handle));
+                       c.handle()));
 }
 
 void Alltoallv(const Call& c, Counts sendcounts, Counts recvcounts) {
-  if (checking) CompareCounts(c, sendcounts, recvcounts);
+  (checking ? CompareCounts : Tally)(c, sendcounts, recvcounts);
   Blocks sent(c, c.in(), sendcounts), received(c, c.out(), recvcounts);
   c.Check(mpi.Alltoallv(c.in().data, sent.counts.data(), sent.offsets.data(),
                         sent.row.type, c.out().data, received.counts.data(),
                         received.offsets.data(), received.row.type,
-                        c.comm->handle));
+                        c.handle()));
 }
 
 }  // namespace jaxmpi

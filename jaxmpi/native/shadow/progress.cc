@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "core/periodic_thread.h"
-#include "shadow/queues.h"
+#include "shadow/inbox.h"
+#include "shadow/outbox.h"
 
 namespace jaxmpi {
 namespace {
@@ -19,7 +20,12 @@ std::chrono::microseconds Step() {
 
 }  // namespace
 
-JAXMPI_EXPORT void jaxmpi_start_progress() { thread.Start(Step); }
+bool Progress() {
+  bool sending = SweepOutbox();
+  return TakeInDerivatives() || sending;
+}
+
+void StartProgress() { thread.Start(Step); }
 
 void StopProgress() { thread.Stop(); }
 

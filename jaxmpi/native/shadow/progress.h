@@ -2,13 +2,17 @@
 //
 // Between posting a message and waiting for it, a rank may enter a collective.
 // A peer that blocks until its derivative is taken in would then never join it.
-// Python starts the thread when it first lowers such a call.
+// The first call that makes this possible starts the thread.
 
 #ifndef JAXMPI_SHADOW_PROGRESS_H_
 #define JAXMPI_SHADOW_PROGRESS_H_
 
 namespace jaxmpi {
 
+// Moves messages on without waiting. Returns whether any was under way.
+bool Progress();
+
+void StartProgress();
 void StopProgress();
 
 }  // namespace jaxmpi

@@ -16,14 +16,18 @@ In the docstrings, `P` is the size of the communicator.
 
 import importlib.metadata
 
+from jaxmpi import _once
+
+# isort: split
 from jaxmpi import _startup
 from jaxmpi._ops.all_to_all import allgather, alltoall, barrier, reduce_scatter
-from jaxmpi._ops.allreduce import allreduce, from_shared, sum_to_shared
+from jaxmpi._ops.allreduce import allreduce
 from jaxmpi._ops.linalg import norm, vdot
 from jaxmpi._ops.messages import recv, send, sendrecv
 from jaxmpi._ops.requests import Request, irecv, isend, wait
 from jaxmpi._ops.rooted import bcast, gather, reduce, scatter
 from jaxmpi._ops.scan import scan
+from jaxmpi._ops.shared import from_shared, sum_to_shared
 from jaxmpi._ops.uneven import allgatherv, alltoallv, gatherv, scatterv
 from jaxmpi._transforms.check_grads import check_grads
 from jaxmpi._transforms.checkpoint import checkpoint
@@ -62,4 +66,6 @@ __all__ = [
   "wait",
 ]
 
-_startup.start()
+if _once.is_first():
+  _startup.start()
+  _once.remember()

@@ -10,30 +10,46 @@ from jaxmpi._runtime import jax_internals
 import os
 
 from jax.extend import source_info_util
+from jax.interpreters import ad
 from mpi4py import MPI
 
 from jaxmpi._checks import signatures
-from jaxmpi._core import lowering, primitive
-from jaxmpi._runtime import communicators, failures, hashing, library, settings
+from jaxmpi._core import lowering, primitive, rules
+from jaxmpi._runtime import (
+  communicators,
+  failures,
+  hashing,
+  library,
+  mpi4py_calls,
+  queued,
+  settings,
+  world,
+)
+from jaxmpi._transforms import jacobians, transposition
 
 
 def start() -> None:
   _require_mpi()
   # From here on ranks wait for each other, so an error must end them all.
   failures.install_hooks()
-  settings.read()
+  comm = world.find()
+  world.await_all(comm)
+  settings.read(comm)
 
-  communicators.track()
-  library.load(shadow=MPI.COMM_WORLD.Dup())
-  library.native.jaxmpi_start(settings.check, settings.timeout)
+  queued.effect = primitive.mpi_effect
+  library.load(comm)
+  library.start(settings.check, settings.timeout)
+  communicators.track(comm)
   communicators.release_at_finalize()
-  communicators.set_default(MPI.COMM_WORLD.Dup())
   hashing.install()
+  mpi4py_calls.install()
 
   # JAX then takes the user's line, and not one of ours, as a call's source.
   source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
   jax_internals.register_ordered_effect(primitive.MpiEffect)
+  rules.register()
   lowering.register(signatures.signature, stage_on_cpu=settings.stage)
+  ad.linear_map_hooks += [jacobians.hook, transposition.hook]
 
 
 def _require_mpi() -> None:

@@ -15,17 +15,19 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jaxmpi._core import staging
+from jaxmpi._core.extras import Extras
 from jaxmpi._core.primitive import Operation, mpi_effect, mpi_p
 from jaxmpi._core.site import Site
 from jaxmpi._core.staging import Attributes
 from jaxmpi._runtime import jax_internals, library
+from jaxmpi._runtime.wire import Form
 
 type Values = Sequence[Any]
-type Signer = Callable[[Operation, Site, ShapedArray], str]
+type Signer = Callable[[Operation, Site, ShapedArray], tuple[str, int]]
 
 
 def register(sign: Signer, *, stage_on_cpu: bool) -> None:
-  """`sign` gives the text that a call carries for the checks in C++."""
+  """`sign` gives the text and the digest that a call carries for the checks in C++."""
   # A callback has an index in its module, so its lowering cannot be shared.
   mlir.register_lowering(
     mpi_p, functools.partial(_lower, _staged, sign), cacheable=False
@@ -42,18 +44,17 @@ def _lower(
   *args: Any,
   op: Operation,
   site: Site,
+  extras: Extras,
 ) -> Values:
   if op.handler is None:
     ctx.set_tokens_out(ctx.tokens_in)
-    return args
-  if op.needs_progress:
-    library.native.jaxmpi_start_progress()
+    return extras.operands(args)[0]
   avals: Any = ctx.avals_in
   token, *results = emit(
     ctx.replace(avals_in=[avals[0], *avals]),
     op,
     site,
-    _attributes(op, op.handler, site, sign(op, site, avals[1])),
+    _attributes(sign, op, op.handler, site, extras, avals[1:]),
     [ctx.tokens_in.get(mpi_effect), *args],
   )
   ctx.set_tokens_out(mlir.TokenSet({mpi_effect: token}))
@@ -61,19 +62,44 @@ def _lower(
 
 
 def _attributes(
-  op: Operation, handler: str, site: Site, signature: str
+  sign: Signer,
+  op: Operation,
+  handler: str,
+  site: Site,
+  extras: Extras,
+  operands: Values,
 ) -> Attributes:
   """What every handler takes, and the fields that this one asks for."""
+  text, digest = sign(op, site, operands[0])
+  form = Form(
+    comm=site.comm.id,
+    size=site.comm.size,
+    rank=-1 if op.symmetric else site.comm.rank,
+    role=site.role,
+    inputs=op.data_operands,
+    outputs=op.data_results,
+    digest=digest,
+    collective=op.collective,
+    follows=extras.follows,
+    numbered=extras.numbered,
+  )
+  # Without a pytree to describe, a row is one leaf.
+  leaves = site.contents.sizes or operands[0].shape[-1:]
   common = {
     "name": site.name,
-    "source": site.notes.source if site.notes else "",
-    "signature": signature,
-    "comm": site.comm.id,
-    "role": site.role,
-    "inputs": op.data_operands,
-    "outputs": op.data_results,
+    "source": site.source,
+    "signature": text,
+    "form": (*form, *leaves * extras.marked),
   }
-  fields = {name: getattr(op, name) for name in library.parameters[handler]}
+  signed: Attributes = {}
+  if contents := op.second_contents():
+    last = operands[op.data_operands - 1]
+    text, digest = sign(op, site._replace(contents=contents), last)
+    signed = {"second_signature": text, "second_digest": digest}
+  fields = {
+    name: signed[name] if name in signed else getattr(op, name)
+    for name in library.parameters[handler]
+  }
   return {name: _encode(value) for name, value in (common | fields).items()}
 
 
@@ -96,15 +122,20 @@ def _direct(
     return rule()(ctx, *args, **attributes)
   # Given a reshaped operand to work on in place, XLA copies it in and out. So
   # it gets the user's shape again, and the reshapes cancel.
-  row_shape = x.shape[-1:] if site.row_shape is None else site.row_shape
+  row_shape = site.contents.row_shape
+  row_shape = x.shape[-1:] if row_shape is None else row_shape
   aval = x.update(shape=(*x.shape[1:-1], *row_shape))
-  token, y = rule(operand_output_aliases={2: 1})(
-    ctx.replace(avals_in=[*tokens, aval], avals_out=[tokens[0], aval]),
+  token, y, *more = rule(operand_output_aliases={2: 1})(
+    ctx.replace(
+      avals_in=[*tokens, aval, *ctx.avals_in[3:]],
+      avals_out=[tokens[0], aval, *ctx.avals_out[2:]],
+    ),
     *args[:2],
     jax_internals.lower_reshape(ctx, args[2], aval),
+    *args[3:],
     **attributes,
   )
-  return [token, jax_internals.lower_reshape(ctx, y, x)]
+  return [token, jax_internals.lower_reshape(ctx, y, x), *more]
 
 
 def _staged(

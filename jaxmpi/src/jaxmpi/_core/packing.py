@@ -5,6 +5,7 @@ on it whichever of their leaves are constant, batched or unused.
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmpi._core import columns
 from jaxmpi._core.primitive import has_derivative
+from jaxmpi._core.site import Contents
 from jaxmpi._runtime import jax_internals
 
 type PyTree = Any
@@ -35,14 +38,28 @@ def _is_key(x: Any) -> bool:
   return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
+def _describe(paths: Sequence[str], leaves: Sequence[Any], split: bool) -> str:
+  """The place, dtype and shape of each leaf. If `split`, not its first axis.
+
+  The places stand for the tree, whose static data may differ by rank.
+  """
+  parts = [
+    f"{path}{': ' * bool(path)}{x.dtype}[{','.join(map(str, x.shape[split:]))}]"
+    for path, x in zip(paths, leaves, strict=True)
+    if x.dtype != jax.dtypes.float0
+  ]
+  return re.sub(" at 0x[0-9a-f]+", "", ", ".join(parts)) or "None"
+
+
 class Packed:
-  """The leaves of `tree`, side by side in `buffers`.
+  """The leaves of `tree`, side by side in `buffers`, each with its `contents`.
 
   Args:
     tree: arrays.
     row_count: the length of every leaf's leading axis, or None if a whole leaf
       is one row.
     wire: gives the dtype in which a dtype travels.
+    paths: where the leaves lie in the user's pytree, if that is not `tree`.
   """
 
   def __init__(
@@ -50,6 +67,7 @@ class Packed:
     tree: PyTree,
     row_count: int | None = None,
     wire: Callable[[np.dtype], np.dtype] = whole_bytes,
+    paths: Sequence[str] | None = None,
   ) -> None:
     self._leaves, self._tree = jax.tree.flatten(tree)
     arrays = [jax.random.key_data(x) if _is_key(x) else x for x in self._leaves]
@@ -65,13 +83,20 @@ class Packed:
     self._groups = groups
     height = 1 if row_count is None else row_count
     self.buffers: list[Array] = []
-    self.row_shapes = [
-      self._shapes[group[0]] if len(group) == 1 else None
-      for group in groups.values()
-    ]
+    if paths is None:
+      places = jax.tree.leaves_with_path(tree)
+      paths = [jax.tree_util.keystr(path) for path, _ in places]
+    self.text = _describe(paths, self._leaves, split=row_count is not None)
+    self.contents: list[Contents] = []
     for dtype, group in groups.items():
-      columns = [arrays[i].reshape(height, self._sizes[i]) for i in group]
-      self.buffers.append(lax.concatenate(columns, 1).astype(wire(dtype)))
+      leaves = [arrays[i].reshape(height, self._sizes[i]) for i in group]
+      self.buffers.append(columns.join(leaves).astype(wire(dtype)))
+      sizes = tuple(self._sizes[i] for i in group)
+      shape = self._shapes[group[0]] if len(group) == 1 else None
+      self.contents.append(Contents(self.text, dtype, sizes, shape))
+
+  def parts(self) -> list[tuple[Array, Contents]]:
+    return list(zip(self.buffers, self.contents, strict=True))
 
   def unpack(
     self, buffers: Sequence[Array], row_count: int | None = None
@@ -84,8 +109,7 @@ class Packed:
     ]
     for (dtype, group), y in zip(self._groups.items(), buffers, strict=True):
       y, sizes = y.astype(dtype), [self._sizes[i] for i in group]
-      columns = lax.split(y, sizes, 1) if len(group) > 1 else [y]
-      for i, column in zip(group, columns, strict=True):
+      for i, column in zip(group, columns.split(y, sizes), strict=True):
         leaves[i] = column.reshape(lead + self._shapes[i])
         if _is_key(self._leaves[i]):
           impl = jax.random.key_impl(self._leaves[i])

@@ -1,7 +1,7 @@
 """The one primitive behind every operation.
 
-It holds the token, the effects, zeros and batching. An `Operation` states only
-its shapes and its adjoint.
+It holds the token and the effects, and rules.py its zeros and batching. An
+`Operation` states only its shapes and its adjoint.
 
 An operation maps arrays of rows to arrays of rows. Where a rank gives or gets
 nothing, the array has no rows, and still carries a row's shape and dtype.
@@ -14,17 +14,16 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend import core
-from jax.interpreters import ad, batching
 
-from jaxmpi._core.site import Site
+from jaxmpi._core.extras import Extras
+from jaxmpi._core.site import Contents, Site
 from jaxmpi._runtime import jax_internals
 from jaxmpi._runtime.communicators import Communicator
-from jaxmpi._runtime.wire import Role
 
 type Token = Any
 type Arrays = Sequence[Array]
@@ -41,6 +40,10 @@ class Operation:
   """
 
   in_place: ClassVar[bool] = False  # Where the result has the operand's shape.
+  # Whether a program holds the same call on every rank. If it is a collective,
+  # no rank can then leave it before all have entered.
+  symmetric: ClassVar[bool] = False
+  sends: ClassVar[bool] = True  # False if it only looks at its operand.
 
   def row_counts(self, comm: Communicator) -> RowCounts:
     """How many rows this rank gives, and how many it gets."""
@@ -66,13 +69,16 @@ class Operation:
     return 1
 
   @property
-  def needs_progress(self) -> bool:
-    """Whether a peer may wait for this rank while it is in no call of ours."""
-    return False
+  def collective(self) -> bool:
+    return self.agreed() is not None
+
+  def second_contents(self) -> Contents | None:
+    """Those of its last array, if they are not the site's."""
+    return None
 
   def agreed(self) -> dict[str, Any] | None:
     """The arguments that all ranks must share. None if it is not collective."""
-    return dataclasses.asdict(self)
+    return dict(vars(self))
 
   def results(
     self, comm: Communicator, *operands: ShapedArray
@@ -107,16 +113,48 @@ class Chain:
 
   site: Site
   token: Token
+  origin: Array | None = None  # The number that its collectives follow.
+  heir: Chain | None = None  # Gets the number of its first one, as origin.
+  # In a backward pass: flags for the cotangent that the chain began with, and
+  # for each that it has received since. See `Extras.marked`.
+  live: Any = None
+  heard: list[Array] = dataclasses.field(default_factory=list)
 
   @property
   def comm(self) -> Communicator:
     return self.site.comm
 
+  def carrying(self, contents: Contents) -> Chain:
+    """Says what the next calls carry."""
+    self.site = self.site._replace(contents=contents)
+    return self
+
   def bind(self, op: Operation, *operands: Any) -> Arrays:
-    self.token, *results = mpi_p.bind(
-      self.token, *operands, op=op, site=self.site
+    runs = op.handler is not None
+    extras = Extras(
+      follows=self.origin is not None and op.collective,
+      numbered=self.heir is not None and op.collective and runs,
+      marked=self.live is not None and op.sends and runs,
     )
+    more = [self.origin] * extras.follows
+    if extras.marked:
+      more.append(self._flags(gives=operands[0].size > 0))
+    self.token, *results = mpi_p.bind(
+      self.token, *operands, *more, op=op, site=self.site, extras=extras
+    )
+    results, number, heard = extras.results(results)
+    if self.heir and extras.numbered:
+      self.heir.origin, self.heir = number, None
+    if extras.marked and results[0].size:
+      self.heard.append(heard)
     return results
+
+  def _flags(self, gives: bool) -> Any:
+    shape = self.site.contents.flags_shape
+    if not gives or self.live is np.True_:
+      return np.full(shape, gives)
+    live = jax_internals.either([self.live, *self.heard])
+    return live if live.shape == shape else jnp.broadcast_to(live.any(), shape)
 
   def __call__(self, op: Operation, *operands: Any) -> Array:
     return self.bind(op, *operands)[0]
@@ -145,69 +183,17 @@ def has_derivative(x: Any) -> bool:
 
 @mpi_p.def_effectful_abstract_eval
 def _abstract_eval(
-  token: core.AbstractToken, *operands: ShapedArray, op: Operation, site: Site
+  token: core.AbstractToken,
+  *avals: ShapedArray,
+  op: Operation,
+  site: Site,
+  extras: Extras,
 ) -> tuple[list[Any], set[core.Effect]]:
+  operands, _, _ = extras.operands(avals)
   assert operands[0].shape[0] == op.row_counts(site.comm)[0], (op, operands)
   effects: set[core.Effect] = {mpi_effect}
   if has_derivative(operands[0]):
     # A peer waits for the derivative even if it is zero here, or unused.
     effects.add(jax_internals.always_active)
-  return [token, *op.results(site.comm, *operands)], effects
-
-
-def _zero(x: Array) -> ad.Zero:
-  return ad.Zero(jax.typeof(x).to_tangent_aval())
-
-
-def _jvp(
-  primals: Sequence[Any], tangents: Sequence[Any], *, op: Operation, site: Site
-) -> tuple[list[Any], list[Any]]:
-  token, *operands = primals
-  site = site.noting(differentiated=has_derivative(operands[0]))
-  primal = Chain(site, token)
-  tangent = Chain(site._replace(role=site.role or Role.TANGENT), tangents[0])
-  dys: Sequence[Array | ad.Zero] = []
-  if has_derivative(operands[0]):
-    data = [ad.instantiate_zeros(t) for t in tangents[1 : 1 + op.data_operands]]
-    results, dys = op.jvp(primal, tangent, operands, data)
-  else:
-    results = primal.bind(op, *operands)
-  dys = [*dys, *map(_zero, results[len(dys) :])]
-  return [primal.token, *results], [tangent.token, *dys]
-
-
-def _transpose(
-  cts: Sequence[Any], token: Any, *operands: Any, op: Operation, site: Site
-) -> list[Any]:
-  chain = Chain(site._replace(role=Role.BACKWARD), ad.instantiate_zeros(cts[0]))
-  given = [ad.instantiate_zeros(ct) for ct in cts[1 : 1 + op.data_results]]
-  data: Arrays = []
-  if has_derivative(given[0]):
-    data = op.transpose(chain, given, *operands)
-  return [chain.token, *data, *[None] * (len(operands) - len(data))]
-
-
-def _batch(
-  axis: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any
-) -> tuple[Sequence[Any], list[int | None]]:
-  # A peer cannot know which of our operands are batched, so all of them are.
-  op, site = params["op"], params["site"]
-  token, *operands = args
-  for i, (x, dim) in enumerate(zip(operands, dims[1:], strict=True)):
-    if i < op.data_operands:
-      x = batching.bdim_at_front(x, dim, axis.size)
-      operands[i] = jnp.swapaxes(x, 0, 1)
-    elif dim is not None and op.batched_envelopes_are_copies():
-      operands[i] = jnp.take(x, 0, dim)
-    elif dim is not None:
-      expected = "one peer and one tag for the whole batch"
-      advice = "Use jax.lax.map to send a message for each element."
-      raise ValueError(site.fault(expected, "them batched by vmap", advice))
-  results = mpi_p.bind(token, *operands, **params)
-  data = range(1, 1 + op.data_results)
-  return results, [1 if i in data else None for i in range(len(results))]
-
-
-ad.primitive_jvps[mpi_p] = _jvp
-ad.primitive_transposes[mpi_p] = _transpose
-batching.fancy_primitive_batchers[mpi_p] = _batch
+  results = op.results(site.comm, *operands)
+  return [token, *results, *extras.result_avals(site)], effects

@@ -1,7 +1,7 @@
 """What a call has in common with all the messages that derive from it."""
 
 import operator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import source_info_util
@@ -12,39 +12,36 @@ from jaxmpi._runtime.communicators import Communicator
 from jaxmpi._runtime.wire import Role
 
 
-class Notes(NamedTuple):
-  """For diagnostics only, as they keep equal calls from sharing a program."""
+class Contents(NamedTuple):
+  """What a call carries: one dtype's share of the user's pytree."""
 
-  source: str  # The user's file and line.
-  operand: str = ""  # The dtypes and shapes that all ranks must share.
-  differentiated: bool = False
+  text: str = ""  # The whole pytree, as the other ranks must have it.
+  dtype: Any = None  # The user's. It may travel as a wider one.
+  sizes: tuple[int, ...] = ()  # Of each leaf in a row.
+  # The shape that a row has in the user's program, if it is a single leaf.
+  row_shape: tuple[int, ...] | None = None
+
+  def __repr__(self) -> str:
+    return repr(self.text)
+
+  @property
+  def flags_shape(self) -> tuple[int, ...]:
+    """That of an array with an element for each leaf."""
+    return (len(self.sizes),) if len(self.sizes) > 1 else ()
 
 
 class Site(NamedTuple):
   name: str  # The function that the user called.
   comm: Communicator
+  # The user's file and line. Only a diagnostic setting fills it in, as it keeps
+  # equal calls from sharing a program.
+  source: str = ""
   role: Role = Role.PRIMAL
-  notes: Notes | None = None
-  # The shape that a row has in the user's program, if it is a single leaf.
-  row_shape: tuple[int, ...] | None = None
+  order: int = 0  # How many times the call has been differentiated.
+  contents: Contents = Contents()
 
   def __repr__(self) -> str:
     return f"{self.name}({self.role.name.lower()}, comm={self.comm.id})"
-
-  def noting(self, **facts: Any) -> Self:
-    return self._replace(notes=self.notes and self.notes._replace(**facts))
-
-  def carrying(self, x: Any, *, split: bool) -> Self:
-    """Notes the operand. If `split`, its leading axis may differ by rank."""
-    if self.notes is None:
-      return self
-    return self.noting(
-      operand=", ".join(
-        f"{a.dtype}[{','.join(map(str, a.shape[split:]))}]"
-        for a in jax.tree.leaves(x)
-        if a.dtype != jax.dtypes.float0
-      )
-    )
 
   def fault(self, expected: str, found: object, advice: str = "") -> str:
     """The text of an error."""
@@ -79,18 +76,18 @@ def call_site(
 ) -> Site:
   """Checks the communicator that the user gave to the function `name`."""
   rank = communicators.world_rank
-  if not communicators.is_live(communicators.default):
+  if not communicators.running:
     raise RuntimeError(_fault(name, rank, "MPI to be running", "it finalized"))
-  notes = Notes(_user_line()) if settings.check or settings.timeout else None
+  source = _user_line() if settings.check or settings.timeout else ""
   if comm is None:
-    return Site(name, communicators.default, Role.PRIMAL, notes)
+    return Site(name, communicators.default, source)
   if isinstance(comm, MPI.Comm) and not comm:
     found = "one that was freed, or COMM_NULL"
     raise ValueError(_fault(name, rank, "a live communicator", found))
   if not isinstance(comm, MPI.Intracomm):
     expected = "an intracommunicator of mpi4py as comm"
     raise TypeError(_fault(name, rank, expected, type(comm).__name__))
-  return Site(name, communicators.find(comm, outlives_call), Role.PRIMAL, notes)
+  return Site(name, communicators.find(comm, outlives_call), source)
 
 
 def _user_line() -> str:

@@ -32,6 +32,8 @@ def allgather(
 
 
 class Allgather(Operation):
+  symmetric = True
+
   def row_counts(self, comm: Communicator) -> RowCounts:
     return 1, comm.size
 
@@ -59,6 +61,7 @@ def reduce_scatter(
 
 class ReduceScatter(Reduction):
   in_place = False
+  symmetric = True
 
   def row_counts(self, comm: Communicator) -> RowCounts:
     return comm.size, 1
@@ -82,6 +85,8 @@ def alltoall(
 
 
 class Alltoall(Operation):
+  symmetric = True
+
   def row_counts(self, comm: Communicator) -> RowCounts:
     return comm.size, comm.size
 
@@ -107,5 +112,7 @@ def _barrier(chain: Chain) -> None:
 
 
 class Barrier(Operation):
+  symmetric = True
+
   def row_counts(self, comm: Communicator) -> RowCounts:
     return 0, 0

@@ -1,11 +1,17 @@
-"""Applies an even collective to a pytree."""
+"""Applies a collective to a pytree."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxmpi._core.packing import Packed, PyTree, whole_bytes
-from jaxmpi._core.primitive import Chain, Operation
+from jaxmpi._core.primitive import Chain, Operation, RowCounts
+from jaxmpi._core.site import Contents
+from jaxmpi._runtime.communicators import Communicator
 
 
 def collective(
@@ -27,11 +33,31 @@ def collective(
   size = chain.comm.size
   if split:
     chain.site.check_rows(x, size, "a row for each rank")
-  chain.site = chain.site.carrying(x, split=split)
-  gives, gets = op.row_counts(chain.comm)
   packed = Packed(x, size if split else None, wire)
-  results = []
-  for buffer, shape in zip(packed.buffers, packed.row_shapes, strict=True):
-    chain.site = chain.site._replace(row_shape=shape)
-    results.append(chain(op, buffer[:gives]))
+  results = for_each_dtype(chain, packed, op)
+  gets = op.row_counts(chain.comm)[1]
   return packed.unpack(results, size if stack else None) if gets else x
+
+
+def for_each_dtype(chain: Chain, packed: Packed, op: Operation) -> list[Array]:
+  if not packed.buffers and op.handler is not None:
+    chain.carrying(Contents(packed.text))(Nothing(op), jnp.zeros(0, bool))
+  gives = op.row_counts(chain.comm)[0]
+  return [
+    chain.carrying(contents)(op, buffer[:gives])
+    for buffer, contents in packed.parts()
+  ]
+
+
+@dataclass(frozen=True)
+class Nothing(Operation):
+  """Stands for a collective of an empty pytree, so that ranks compare it."""
+
+  op: Operation
+  symmetric = True
+
+  def row_counts(self, comm: Communicator) -> RowCounts:
+    return 0, 0
+
+  def agreed(self) -> dict[str, Any] | None:
+    return self.op.agreed()

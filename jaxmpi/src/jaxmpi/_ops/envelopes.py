@@ -32,6 +32,8 @@ _PEER = Envelope._fields.index("peer")
 class Enveloped(Operation):
   """An operation that takes envelopes, and returns the one that it got."""
 
+  symmetric = True
+
   def results(
     self, comm: Communicator, *operands: ShapedArray
   ) -> list[ShapedArray]:
@@ -102,9 +104,9 @@ def _field(site: Site, what: str, value: Any, last: int, *names: str) -> Any:
     if value.dtype.itemsize < 4 or value.dtype == np.int32:
       return value.astype(np.int32)
     # A value that wrapped around could pass for a valid one.
-    limits = np.iinfo(np.int32)
-    low = max(limits.min, np.iinfo(value.dtype).min)
-    return jnp.clip(value, low, limits.max).astype(np.int32)
+    narrow = value.astype(np.int32)
+    fits = (narrow.astype(value.dtype) == value) & ((narrow < 0) == (value < 0))
+    return jnp.where(fits, narrow, np.iinfo(np.int32).min)
   value = site.integer(what, value)
   if 0 <= value <= last or value in (getattr(MPI, name) for name in names):
     return value

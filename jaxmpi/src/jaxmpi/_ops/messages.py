@@ -2,7 +2,7 @@
 
 Peers and tags may be traced integers.
 
-A differentiated message is numbered at both ends. Its derivatives and replays
+A differentiated message carries an id from its sender. Its derivatives and replays
 then go on the shadow communicator, under the envelope that the message got.
 """
 
@@ -27,7 +27,7 @@ from jaxmpi._core.primitive import (
   Token,
   has_derivative,
 )
-from jaxmpi._core.site import Site, call_site
+from jaxmpi._core.site import Contents, Site, call_site
 from jaxmpi._ops import envelopes
 from jaxmpi._ops.envelopes import Enveloped, Source
 from jaxmpi._runtime.communicators import Communicator
@@ -132,26 +132,27 @@ def _exchange(
 ) -> PyTree:
   """Sends, then receives if there is a `source`: a message for each dtype."""
 
-  def posted(buffers: list[Array], envelope: Array | None) -> list[Array]:
+  def posted(packed: Packed, envelope: Array | None) -> list[Any]:
     if envelope is not None:
-      return buffers
-    for buffer in buffers:
-      chain(Idle(), buffer[:0])
+      return packed.parts()
+    for buffer, contents in packed.parts():
+      chain.carrying(contents)(Idle(), buffer[:0])
     return []
 
-  outgoing, incoming = posted(Packed(sendbuf).buffers, to), Packed(recvbuf)
-  likes = [buffer[:0] for buffer in posted(incoming.buffers, origin)]
+  outgoing, incoming = posted(Packed(sendbuf), to), Packed(recvbuf)
+  likes = [(x[:0], contents) for x, contents in posted(incoming, origin)]
+  messages = [*outgoing, *likes]
+  active = [has_derivative(x) for x, _ in messages]
   wildcard = source == Source.ANY
-  if len(outgoing) == len(likes) == 1 and (
-    has_derivative(outgoing[0]) == has_derivative(likes[0])
-  ):
-    op = Sendrecv(any_source=wildcard)
-    results = [chain(op, outgoing[0], likes[0], to, origin)]
+  if len(outgoing) == len(likes) == 1 and active[0] == active[1]:
+    (x, sent), (like, received) = messages
+    op = Sendrecv(any_source=wildcard, received=received)
+    results = [chain.carrying(sent)(op, x, like, to, origin)]
   else:
     results, envelope = [], origin
-    messages = [*outgoing, *likes]
-    first = next((i for i, x in enumerate(messages) if has_derivative(x)), 0)
-    for i, x in enumerate(messages):
+    first = active.index(True) if any(active) else 0
+    for i, (x, contents) in enumerate(messages):
+      chain.carrying(contents)
       place = {"first": i == first, "last": i == len(messages) - 1}
       if i < len(outgoing):
         chain(Send(Channel.PLAIN, **place), x, to)
@@ -182,10 +183,6 @@ class Message(Enveloped):
   any_source: bool = False
   matched: bool = False  # Whether the envelope is that of a message that ran.
   detached: bool = False  # Of a non-blocking call: no `last` waits for it.
-
-  @property
-  def needs_progress(self) -> bool:
-    return self.detached
 
   def batched_envelopes_are_copies(self) -> bool:
     return self.matched
@@ -263,6 +260,9 @@ class Idle(Operation):
   def adjoint(self, chain: Chain, ct: Array) -> Array:
     return chain(self, ct)
 
+  def agreed(self) -> None:
+    return None
+
 
 @dataclass(frozen=True)
 class Sendrecv(Enveloped):
@@ -273,6 +273,7 @@ class Sendrecv(Enveloped):
   """
 
   any_source: bool
+  received: Contents
   data_operands = 2
   _send = Send(Channel.PLAIN, first=True)
 
@@ -283,14 +284,22 @@ class Sendrecv(Enveloped):
   def row_counts(self, comm: Communicator) -> RowCounts:
     return 1, 1
 
+  def second_contents(self) -> Contents:
+    return self.received
+
   def jvp(
     self, primal: Chain, tangent: Chain, operands: Arrays, tangents: Arrays
   ) -> tuple[Arrays, Arrays]:
     self._send.jvp(primal, tangent, operands[0::2], tangents[:1])
+    primal.carrying(self.received)
+    tangent.carrying(self.received)
     return self._recv.jvp(primal, tangent, operands[1::2], tangents[1:])
 
   def transpose(self, chain: Chain, cts: Arrays, *operands: Any) -> Arrays:
+    sent = chain.site.contents
+    chain.carrying(self.received)
     (nothing,) = self._recv.transpose(chain, cts, *operands[1::2])
+    chain.carrying(sent)
     x = operands[0]
     aval = x.aval if ad.is_undefined_primal(x) else x
     like = jnp.zeros((0, *aval.shape[1:]), aval.dtype)

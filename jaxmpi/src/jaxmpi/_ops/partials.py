@@ -49,6 +49,11 @@ class Copy(Constant):
   XLA and `jax.checkpoint` may compute an operand twice, and round it two ways.
   """
 
+  symmetric = True
+
+  def agreed(self) -> None:
+    return None
+
 
 def _doubling(comm: Communicator, direction: int) -> Iterator[Shift]:
   return (Shift(direction << i) for i in range((comm.size - 1).bit_length()))

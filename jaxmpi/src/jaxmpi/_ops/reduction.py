@@ -60,6 +60,7 @@ class Reduction(Operation):
 
 class _Constant(partials.Constant, Reduction):
   handler = "Allreduce"
+  symmetric = True
 
 
 def reduction(

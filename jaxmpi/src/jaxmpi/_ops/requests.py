@@ -28,11 +28,10 @@ from jaxmpi._core.primitive import (
   RowCounts,
   Token,
 )
-from jaxmpi._core.site import Site, call_site
+from jaxmpi._core.site import Contents, Site, call_site
 from jaxmpi._ops import envelopes
 from jaxmpi._ops.envelopes import Enveloped, Source
 from jaxmpi._ops.messages import Message, Recv, Send
-from jaxmpi._runtime import communicators
 from jaxmpi._runtime.communicators import Communicator
 from jaxmpi._runtime.wire import Channel
 
@@ -140,26 +139,30 @@ def _check(site: Site, requests: Sequence[Any], trace: object) -> None:
       found = "one that was already waited for"
       raise ValueError(site.fault("a request in flight", found))
     seen.add(id(r))
-    if not communicators.is_live(r._comm):
-      raise ValueError(site.fault("a live communicator", "one that was freed"))
     if any(ticket.shape != envelopes.AVAL.shape for ticket in r._tickets):
       advice = "Wait under the same vmap, or scan over what a scan stacked."
       raise ValueError(site.fault("one request", "a stack of them", advice))
 
 
 def _isend(chain: Chain, x: PyTree, to: Array) -> Request:
-  tickets = [chain.bind(Isend(), buffer, to)[1] for buffer in Packed(x).buffers]
+  tickets = [
+    chain.carrying(contents).bind(Isend(), buffer, to)[1]
+    for buffer, contents in Packed(x).parts()
+  ]
   return Request(chain.comm, tickets)
 
 
 def _irecv(chain: Chain, x: PyTree, origin: Array, source: Source) -> Request:
-  buffers = Packed(x).buffers
-  if source == Source.ANY and len(buffers) > 1:
+  parts = Packed(x).parts()
+  if source == Source.ANY and len(parts) > 1:
     expected = "one dtype in a message from ANY_SOURCE"
     advice = "Each could come from another rank. Name the source, or use recv."
-    raise ValueError(chain.site.fault(expected, len(buffers), advice))
-  op = Irecv(alone=len(buffers) == 1)
-  tickets = [chain.bind(op, buffer[:0], origin)[1] for buffer in buffers]
+    raise ValueError(chain.site.fault(expected, len(parts), advice))
+  op = Irecv(alone=len(parts) == 1)
+  tickets = [
+    chain.carrying(contents).bind(op, buffer[:0], origin)[1]
+    for buffer, contents in parts
+  ]
   return Request(chain.comm, tickets, origin, x)
 
 
@@ -168,7 +171,7 @@ def _wait(
 ) -> list[PyTree]:
   results: list[PyTree] = []
   for source, r in zip(sources, requests, strict=True):
-    chain.site = chain.site._replace(comm=r._comm)
+    chain.site = chain.site._replace(comm=r._comm, contents=Contents())
     if r._origin is None:
       for ticket in r._tickets:
         chain(WaitSend(), jnp.zeros(0, bool), ticket)
@@ -176,8 +179,8 @@ def _wait(
       continue
     packed = Packed(r._buffer)
     buffers = [
-      chain(WaitRecv(), buffer[:0], r._origin, ticket)
-      for buffer, ticket in zip(packed.buffers, r._tickets, strict=True)
+      chain.carrying(contents)(WaitRecv(), buffer[:0], r._origin, ticket)
+      for (buffer, contents), ticket in zip(packed.parts(), r._tickets, strict=True)
     ]
     results.append(
       envelopes.delivered(source, r._origin, r._buffer, packed, buffers)
@@ -192,11 +195,6 @@ def _detached(kind: type[Message], **fields: Any) -> Message:
 @dataclass(frozen=True)
 class _Half(Enveloped):
   channel: Channel = Channel.PLAIN
-
-  @property
-  def needs_progress(self) -> bool:
-    # A peer may block until its derivative is taken in, while we are elsewhere.
-    return self.channel == Channel.NUMBERED
 
   def numbered(self) -> Operation:
     return replace(self, channel=Channel.NUMBERED)

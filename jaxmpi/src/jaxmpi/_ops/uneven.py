@@ -16,6 +16,7 @@ from jaxmpi._core.dispatch import run
 from jaxmpi._core.packing import Packed, PyTree
 from jaxmpi._core.primitive import Chain, Operation, RowCounts, Token
 from jaxmpi._core.site import Site, call_site
+from jaxmpi._ops.collective import for_each_dtype
 from jaxmpi._ops.reduction import summed
 from jaxmpi._runtime.communicators import Communicator
 
@@ -197,10 +198,8 @@ def _counts(site: Site, what: str, value: Any) -> Counts:
 
 def _uneven(chain: Chain, x: PyTree, op: Operation, row_count: int) -> PyTree:
   chain.site.check_rows(x, row_count, "as the counts say")
-  chain.site = chain.site.carrying(x, split=True)
-  gives, gets = op.row_counts(chain.comm)
   packed = Packed(x, row_count)
-  results = [chain(op, buffer[:gives]) for buffer in packed.buffers]
+  results = for_each_dtype(chain, packed, op)
   if isinstance(op, Gatherv) and chain.comm.rank != op.root:
     return x
-  return packed.unpack(results, gets)
+  return packed.unpack(results, op.row_counts(chain.comm)[1])

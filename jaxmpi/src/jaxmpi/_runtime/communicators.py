@@ -2,18 +2,18 @@
 
 import atexit
 import collections
+import contextlib
 import ctypes
 import dataclasses
 import hashlib
 import itertools
+import sys
 import threading
-from collections.abc import Iterator
 from typing import Any
 
-import jax
 from mpi4py import MPI
 
-from jaxmpi._runtime import jax_internals
+from jaxmpi._runtime import attributes, jax_internals, lineages, queued
 from jaxmpi._runtime.library import native
 
 
@@ -26,12 +26,23 @@ class Communicator:
   size: int
 
 
+@dataclasses.dataclass
+class Record:
+  """What MPI keeps for us with a communicator."""
+
+  address: int  # In the C++ library.
+  # None until a call of ours names it. Ids then go in that order, so others
+  # that a run makes do not change what the compilation cache holds.
+  communicator: Communicator | None = None
+
+
 default: Communicator
+running = False  # From import until MPI is finalized.
 world_rank: int
-_communicator_key: int  # Of the attributes that MPI keeps for us.
-_lineage_key: int
+_world: MPI.Group
+_keyval: int
 _ids = itertools.count()
-_live_ids: set[int] = set()
+_lock = threading.RLock()
 # If one thread alone has used a communicator, for blocking eager calls only,
 # nothing can refer to it once that thread has freed it. The next one of the
 # same rank and size takes over its id, and so its compiled calls.
@@ -40,39 +51,47 @@ _spare: dict[tuple[int, int], list[Communicator]]
 _spare = collections.defaultdict(list)
 
 
-def track() -> None:
-  """Has MPI tell us when a communicator is duplicated or freed."""
-  global world_rank, _communicator_key, _lineage_key
-  world_rank = MPI.COMM_WORLD.rank
-  _communicator_key = MPI.Comm.Create_keyval(delete_fn=_on_free)
-  _lineage_key = MPI.Comm.Create_keyval(copy_fn=_on_dup)
-  MPI.COMM_WORLD.Set_attr(_lineage_key, _Lineage(()))
+def track(world: MPI.Intracomm) -> None:
+  """Has MPI tell us when a communicator is freed, and makes the default one."""
+  global world_rank, _world, _keyval, default, running
+  world_rank, _world = world.rank, world.Get_group()
+  _keyval = attributes.new_keyval(delete_fn=_on_free)
+  lineages.start(world)
+  private = world.Dup()
+  _register(private, is_default=True)
+  default = find(private, outlives_call=True)
+  enrol(world)
+  running = True
 
 
 def release_at_finalize() -> None:
-  """Lets running calls finish before MPI ends.
+  """Lets queued calls finish before MPI ends.
 
   MPI_Finalize begins by deleting the attributes of COMM_SELF, the latest first.
   So call this after `jaxmpi_start`, whose own attribute must go last.
   """
   MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_on_finalize), None)
   # At exit, mpi4py calls MPI_Finalize only once Python has gone.
-  atexit.register(jax.effects_barrier)
+  atexit.register(queued.wait_for_all_threads)
 
 
-def set_default(comm: MPI.Intracomm) -> None:
-  global default
-  default = find(comm, outlives_call=True)
+def known(comm: MPI.Comm) -> Record | None:
+  record: Any = comm.Get_attr(_keyval)
+  return record
 
 
-def is_live(communicator: Communicator) -> bool:
-  return communicator.id in _live_ids
+def enrol(comm: MPI.Comm) -> Record:
+  """Returns the one `Record` of `comm`. This does not communicate."""
+  if record := known(comm):
+    return record
+  with _lock:
+    return known(comm) or _register(comm)
 
 
 def find(comm: MPI.Intracomm, outlives_call: bool) -> Communicator:
-  """Returns the one `Communicator` of `comm`. This does not communicate."""
-  known: Any = comm.Get_attr(_communicator_key)
-  communicator: Communicator = known or _register(comm)
+  """Returns the one `Communicator` of `comm`, for a call of ours."""
+  record = enrol(comm)
+  communicator = record.communicator or _give_id(record, comm.rank, comm.size)
   if communicator in _sole_user and (
     outlives_call
     or not jax_internals.is_eager()
@@ -82,53 +101,59 @@ def find(comm: MPI.Intracomm, outlives_call: bool) -> Communicator:
   return communicator
 
 
-def _register(comm: MPI.Intracomm) -> Communicator:
-  group, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
-  ranks = group.Translate_ranks(None, world)
+def world_ranks(group: MPI.Group) -> list[int]:
+  return group.Translate_ranks(None, _world)
+
+
+def _register(comm: MPI.Comm, is_default: bool = False) -> Record:
+  group = comm.Get_group()
+  ranks = world_ranks(group)
   group.Free()
-  world.Free()
-  lineage: Any = comm.Get_attr(_lineage_key)
-  identity = repr((ranks, lineage and lineage.path)).encode()
+  lineage = lineages.of(comm)
+  identity = repr((ranks, lineage and lineage.name)).encode()
   key = int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
-  try:
-    communicator = _spare[comm.rank, comm.size].pop()
-  except IndexError:
-    communicator = Communicator(next(_ids), comm.rank, comm.size)
-  world_ranks = (ctypes.c_int * comm.size)(*ranks)
-  native.jaxmpi_add_communicator(
-    communicator.id, comm.handle, comm.rank, comm.size, key, world_ranks
+  name = f"a communicator of {comm.size} ranks"
+  if is_default or comm == MPI.COMM_WORLD:
+    name = "the default communicator" if is_default else "COMM_WORLD"
+  address = native.jaxmpi_add_communicator(
+    comm.handle,
+    is_default,
+    name.encode(),
+    key,
+    lineage is not None,
+    comm.rank,
+    comm.size,
+    (ctypes.c_int * comm.size)(*ranks),
   )
-  comm.Set_attr(_communicator_key, communicator)
-  _live_ids.add(communicator.id)
-  _sole_user[communicator] = threading.get_ident()
-  return communicator
+  comm.Set_attr(_keyval, record := Record(address))
+  return record
 
 
-def _on_free(comm: MPI.Comm, keyval: int, communicator: Communicator) -> None:
-  jax.effects_barrier()
-  _live_ids.discard(communicator.id)
-  native.jaxmpi_remove_communicator(communicator.id)
-  if _sole_user.pop(communicator, None) == threading.get_ident():
+def _give_id(record: Record, rank: int, size: int) -> Communicator:
+  with _lock:
+    if record.communicator is None:
+      spare = _spare[rank, size]
+      new = spare.pop() if spare else Communicator(next(_ids), rank, size)
+      native.jaxmpi_set_id(record.address, new.id)
+      _sole_user[new] = threading.get_ident()
+      record.communicator = new
+    return record.communicator
+
+
+def _on_free(comm: MPI.Comm, keyval: int, record: Record) -> None:
+  if not running:
+    return
+  if communicator := record.communicator:
+    queued.wait_for_this_thread()
+  native.jaxmpi_remove_communicator(record.address)
+  if communicator and _sole_user.pop(communicator, 0) == threading.get_ident():
     _spare[communicator.rank, communicator.size].append(communicator)
 
 
 def _on_finalize(comm: MPI.Comm, keyval: int, value: None) -> None:
-  jax.effects_barrier()
-  while _live_ids:
-    native.jaxmpi_remove_communicator(_live_ids.pop())
-
-
-@dataclasses.dataclass(frozen=True)
-class _Lineage:
-  """Which duplicate of which duplicate of COMM_WORLD a communicator is.
-
-  Duplication is collective, so all ranks count alike. That tells communicators
-  with the same ranks apart on the shadow, without a message.
-  """
-
-  path: tuple[int, ...]
-  children: Iterator[int] = dataclasses.field(default_factory=itertools.count)
-
-
-def _on_dup(comm: MPI.Comm, keyval: int, parent: _Lineage) -> _Lineage:
-  return _Lineage((*parent.path, next(parent.children)))
+  global running
+  queued.wait_for_all_threads()
+  running = False
+  # What is left over ends the job before Python would flush.
+  with contextlib.suppress(Exception):  # It may be closed.
+    sys.stdout.flush()

@@ -1,6 +1,7 @@
 """Makes an uncaught exception or Ctrl-C on one rank end them all."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -16,14 +17,14 @@ from jaxmpi._runtime.library import native
 
 def install_hooks() -> None:
   excepthook, thread_excepthook = sys.excepthook, threading.excepthook
-  rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+  rank, size, pid = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, os.getpid()
 
   def on_exception(kind: type[BaseException], *details: Any) -> None:
-    with _then_abort(kind, rank, size):
+    with _then_abort(kind, rank, size, pid):
       excepthook(kind, *details)
 
   def on_thread_exception(args: threading.ExceptHookArgs) -> None:
-    with _then_abort(args.exc_type, rank, size):
+    with _then_abort(args.exc_type, rank, size, pid):
       thread_excepthook(args)
 
   sys.excepthook, threading.excepthook = on_exception, on_thread_exception
@@ -43,12 +44,13 @@ def _interactive() -> bool:
 
 @contextlib.contextmanager
 def _then_abort(
-  kind: type[BaseException], rank: int, size: int
+  kind: type[BaseException], rank: int, size: int, pid: int
 ) -> Iterator[None]:
   try:
     yield
   finally:
-    alone = size == 1 or MPI.Is_finalized()
+    # A forked worker is no rank.
+    alone = size == 1 or os.getpid() != pid or MPI.Is_finalized()
     if not (alone or _interactive() or kind is SystemExit):
       message = f"jaxmpi on rank {rank}: uncaught {kind.__name__} ends the job"
       with contextlib.suppress(Exception):  # A stream may be closed.

@@ -1,12 +1,10 @@
 """Lets communicators and `MPI.Op`s be static arguments of `jax.jit`.
 
 mpi4py's classes define equality and no hash. jaxlib hashes a static argument in
-C++, with no hook, and so do Equinox and any frozen dataclass that holds one. A
-subclass of ours would miss the objects that mpi4py makes. So the classes
-themselves must gain a hash, although Python holds them immutable.
+C++, with no hook, and so do Equinox and any frozen dataclass that holds one. So
+the classes themselves must gain a hash.
 """
 
-import ctypes
 import itertools
 import threading
 from collections.abc import Callable
@@ -14,14 +12,14 @@ from typing import Any
 
 from mpi4py import MPI
 
-_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, of Python's stable ABI.
+from jaxmpi._runtime import attributes, patching
 
 _serials = itertools.count(1)
 _lock = threading.RLock()
 
 
 def install() -> None:
-  keyval = MPI.Comm.Create_keyval()
+  keyval = attributes.new_keyval()
   _give_hash(MPI.Comm, lambda comm: _serial(comm, keyval))
   _give_hash(MPI.Op, lambda op: op.handle)
 
@@ -42,18 +40,5 @@ def _serial(comm: MPI.Comm, keyval: int) -> int:
 
 
 def _give_hash(cls: Any, function: Callable[[Any], int]) -> None:
-  """Sets `cls.__hash__` by an ordinary assignment, which subclasses follow.
-
-  The flag that forbids it is the only word that we write, and it is put back.
-  """
-  if cls.__hash__ is not None:
-    return
-  flags = cls.__flags__
-  words = ctypes.cast(id(cls), ctypes.POINTER(ctypes.c_ulong))
-  size = type.__basicsize__ // ctypes.sizeof(ctypes.c_ulong)
-  index = words[:size].index(flags)
-  words[index] &= ~_IMMUTABLE
-  try:
-    cls.__hash__ = function
-  finally:
-    words[index] |= flags & _IMMUTABLE
+  if cls.__hash__ is None:
+    patching.set_attribute(cls, "__hash__", function)

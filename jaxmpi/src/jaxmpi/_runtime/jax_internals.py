@@ -5,7 +5,7 @@ import functools
 import jax
 from jax.interpreters import ad
 
-if not hasattr(ad, "always_active"):
+if not hasattr(ad, "linear_map_hooks"):
   raise ImportError(
     f"jaxmpi needs the patched JAX, but found stock JAX {jax.__version__} in "
     f"{jax.__path__[0]}. Stock JAX drops the derivative messages that other "
@@ -15,19 +15,28 @@ if not hasattr(ad, "always_active"):
   )
 
 from jax._src import effects
+from jax._src.ad_checkpoint import remat_p
 from jax._src.core import Primitive, Trace, positional_effects, trace_ctx
-from jax._src.dispatch import simple_impl
+from jax._src.dispatch import runtime_tokens, simple_impl
 from jax._src.dtypes import itemsize_bits
-from jax._src.interpreters.ad import zero_jvp
-from jax._src.interpreters.batching import batch_jaxpr2
+from jax._src.interpreters.ad import fancy_transposes, zero_jvp
+from jax._src.interpreters.ad_active import effects_of, token_operand_rules, with_token_input
+from jax._src.interpreters.ad_maybe_zero import either, live_of, value_of
+from jax._src.interpreters.batching import BatchTracer, batch_jaxpr2
 from jax._src.interpreters.mlir import reshape as lower_reshape
-from jax._src.interpreters.partial_eval import partial_eval_jaxpr_custom_rules
+from jax._src.interpreters.partial_eval import (
+  DynamicJaxprTrace,
+  JaxprTracer,
+  partial_eval_jaxpr_custom_rules,
+)
+from jax._src.linear_util import transformation2
 from jax._src.source_info_util import user_frame
 from jax._src.state import discharge
+from jax._src.thread_tokens import pending_on_any_thread
 from jax.interpreters.ad import always_active
 
 __all__ = [
-  "Trace",
+  "Trace", "BatchTracer", "DynamicJaxprTrace", "JaxprTracer", "effects_of", "either", "live_of", "value_of", "pending_on_any_thread", "remat_p", "with_token_input", "runtime_tokens", "token_operand_rules", "transformation2", "has_transpose",
   "always_active",
   "batch_jaxpr2",
   "is_eager",
@@ -46,6 +55,10 @@ __all__ = [
 def is_eager() -> bool:
   """Whether a call runs now, outside every transformation."""
   return trace_ctx.is_top_level()
+
+
+def has_transpose(primitive: Primitive) -> bool:
+  return primitive in ad.primitive_transposes or primitive in fancy_transposes
 
 
 def register_call_discharge(primitive: Primitive) -> None:

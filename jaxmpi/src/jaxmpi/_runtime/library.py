@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 from ctypes import (
   CFUNCTYPE,
   c_bool,
@@ -18,18 +19,30 @@ from typing import Any
 import jax
 from mpi4py import MPI
 
-native = ctypes.CDLL(str(resources.files("jaxmpi") / "libjaxmpi.so"))
+_PATH = str(resources.files("jaxmpi") / "libjaxmpi.so")
+native = ctypes.CDLL(_PATH)
+holding_gil = ctypes.PyDLL(_PATH)  # For calls too short to be worth its release.
+holding_gil.jaxmpi_enter_foreign.argtypes = [c_void_p, c_char_p]
+holding_gil.jaxmpi_enter_foreign.restype = c_void_p
+holding_gil.jaxmpi_leave_foreign.argtypes = [c_void_p]
 native.jaxmpi_load.restype = c_char_p
-native.jaxmpi_start.argtypes = [c_bool, c_double]
+native.jaxmpi_start.argtypes = [c_bool, c_double, ctypes.POINTER(c_int), c_int]
+native.jaxmpi_add_communicator.restype = c_void_p
 native.jaxmpi_add_communicator.argtypes = [
-  c_int64,
   c_void_p,
-  c_int,
-  c_int,
+  c_bool,
+  c_char_p,
   c_uint64,
+  c_bool,
+  c_int,
+  c_int,
   ctypes.POINTER(c_int),
 ]
-native.jaxmpi_remove_communicator.argtypes = [c_int64]
+native.jaxmpi_set_id.argtypes = [c_void_p, c_int64]
+native.jaxmpi_note_unreceived.argtypes = [c_void_p]
+native.jaxmpi_is_in_use.argtypes = [c_void_p]
+native.jaxmpi_is_in_use.restype = c_bool
+native.jaxmpi_remove_communicator.argtypes = [c_void_p]
 native.jaxmpi_set_status.argtypes = [c_int, c_void_p]
 native.jaxmpi_new_frame.restype = c_void_p
 
@@ -43,11 +56,11 @@ def target(handler: str) -> str:
   return f"jaxmpi_{handler}"
 
 
-def load(shadow: MPI.Intracomm) -> None:
+def load(world: MPI.Intracomm) -> None:
   """Points the library at mpi4py's MPI, and XLA at the library's handlers."""
   global max_tag
   max_tag = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
-  constants = _constants(shadow)
+  constants = _constants(world)
 
   @CFUNCTYPE(c_int64, c_char_p)
   def constant(name: bytes) -> int:
@@ -63,15 +76,22 @@ def load(shadow: MPI.Intracomm) -> None:
   native.jaxmpi_each_handler(visitor(_register))
 
 
-def _constants(shadow: MPI.Intracomm) -> dict[str, Any]:
+def start(check: bool, timeout: float) -> None:
+  """Starts the watchdog, which must tell Python's threads from MPI's."""
+  ids = [thread.native_id or 0 for thread in threading.enumerate()]
+  native.jaxmpi_start(check, timeout, (c_int * len(ids))(*ids), len(ids))
+
+
+def _constants(world: MPI.Intracomm) -> dict[str, Any]:
   """What native/mpi/api.h asks for by name."""
   status = MPI.Status()
   status.source, status.tag = 1001, 1002
   words = status.tomemory().tolist()
   return vars(MPI) | {
-    "shadow": shadow,
-    "world_rank": MPI.COMM_WORLD.rank,
-    "world_size": MPI.COMM_WORLD.size,
+    "shadow": world.Dup(),
+    "labels": world.Dup(),
+    "world_rank": world.rank,
+    "world_size": world.size,
     "max_tag": max_tag,
     "handle_bytes": MPI._sizeof(MPI.Comm),
     "status_bytes": MPI._sizeof(MPI.Status),

@@ -12,13 +12,13 @@ timeout = 0.0  # JAXMPI_TIMEOUT
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off", "")
 
 
-def read() -> None:
+def read(world: MPI.Intracomm) -> None:
   """Sets the variables above. This is collective."""
   global stage, check, timeout
   stage = _switch("JAXMPI_STAGE")
   # Some launchers pass a variable on to the ranks of the first node only.
-  check = MPI.COMM_WORLD.allreduce(_switch("JAXMPI_CHECK"), MPI.MAX)
-  timeout = MPI.COMM_WORLD.allreduce(_seconds("JAXMPI_TIMEOUT"), MPI.MAX)
+  check = world.allreduce(_switch("JAXMPI_CHECK"), MPI.MAX)
+  timeout = world.allreduce(_seconds("JAXMPI_TIMEOUT"), MPI.MAX)
 
 
 def _switch(name: str) -> bool:

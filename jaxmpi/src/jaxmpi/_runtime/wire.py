@@ -51,7 +51,25 @@ class Envelope(NamedTuple):
 
   peer: Any
   tag: Any
-  serial: int = -1  # These two name a message that has derivatives.
-  mark: int = 0
+  id_low: int = 0  # These two name a message that has derivatives.
+  id_high: int = 0
   status: int = 0  # The id of the MPI.Status to fill, if any.
   request: int = 0  # The id of the request, once the message is posted.
+
+
+class Form(NamedTuple):
+  """What every handler is told of its call. It is an array of int64.
+
+  If the call is marked, the size of each leaf in a row comes after it.
+  """
+
+  comm: int
+  size: int  # Of the communicator that it was compiled for.
+  rank: int  # That it was compiled for, or -1 if any may run it.
+  role: int
+  inputs: int  # How many operands are arrays of rows, and how many results.
+  outputs: int
+  digest: int  # Of its signature.
+  collective: int
+  follows: int  # See _core/extras.py.
+  numbered: int

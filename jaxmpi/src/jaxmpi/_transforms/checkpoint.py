@@ -43,6 +43,15 @@ class _Replaying:
     return self.policy(*args, **params)
 
 
+class _Around(_Replaying):
+  """That of a `jax.checkpoint`, where it meets a `checkpoint` inside it.
+
+  It saves the messages, as a peer may have no such outer one. But the peer will
+  replay them for the inner one. So it leaves idle replays there, whose results
+  nothing uses, and which only the inner one may place.
+  """
+
+
 def _partial_eval(
   policy: Callable[..., Any],
   unknown: Sequence[bool],
@@ -56,28 +65,59 @@ def _partial_eval(
   """
   yes, no = [True] * len(eqn.outvars), [False] * len(eqn.outvars)
   saved = [v for v, has in zip(eqn.invars, staged, strict=True) if not has]
+  extras = eqn.params["extras"]
   if any(unknown):
     return None, eqn, yes, yes, saved
+  if extras.idle_replay:
+    if type(policy) is _Replaying:
+      extras = extras._replace(idle_replay=False)
+    return None, eqn.replace(params=eqn.params | {"extras": extras}), yes, yes, saved
   # Only a call that is always active is sure to be differentiated by its peer.
   if (
     isinstance(policy, _Replaying)
     and jax_internals.always_active in eqn.effects
+    and (again := _replay(eqn, idle=type(policy) is _Around))
   ):
-    replay = eqn.params["op"].replay(eqn.invars[1:], eqn.outvars[1:])
-    if replay is not None:
-      op, operands = replay
-      # An envelope from the forward pass is saved, not computed again.
-      saved += [v for v in eqn.outvars if v in operands]
-      again = eqn.replace(
-        invars=[eqn.invars[0], *operands],
-        outvars=[core.Var(v.aval) if v in saved else v for v in eqn.outvars],
-        params={
-          "op": op,
-          "site": eqn.params["site"]._replace(role=Role.REPLAY),
-        },
-      )
-      return eqn, again, no, yes, [v for v in saved if v in again.invars]
+    # What names the call in the forward pass is saved, not computed again.
+    saved += eqn.outvars
+    has = [v in again.outvars or v in again.invars for v in eqn.outvars]
+    return eqn, again, no, has, [v for v in saved if v in again.invars]
   return eqn, None, no, no, []
 
 
-jax_internals.partial_eval_jaxpr_custom_rules[mpi_p] = _partial_eval
+def _replay(eqn: core.JaxprEqn, idle: bool) -> core.JaxprEqn | None:
+  extras = eqn.params["extras"]
+  operands, origin, live = extras.operands(eqn.invars[1:])
+  results, number, heard = extras.results(eqn.outvars[1:])
+  if (replay := eqn.params["op"].replay(operands, results)) is None:
+    return None
+  op, operands = replay
+  origin = number or origin
+  invars = [eqn.invars[0], *operands, *filter(None, [origin, live])]
+  outvars = [eqn.outvars[0], *results, *filter(None, [heard])]
+  return eqn.replace(
+    invars=invars,
+    outvars=[core.Var(v.aval) if idle or v in invars else v for v in outvars],
+    params={
+      "op": op,
+      "site": eqn.params["site"]._replace(role=Role.REPLAY),
+      "extras": extras._replace(
+        follows=origin is not None, numbered=False, idle_replay=idle
+      ),
+    },
+  )
+
+
+def _partial_eval_checkpoint(
+  policy: Callable[..., Any], unknown: Any, staged: Any, eqn: core.JaxprEqn
+) -> Any:
+  inner = eqn.params["policy"]
+  if isinstance(inner, _Replaying) and not isinstance(policy, _Replaying):
+    policy = _Around(policy)
+  return _jaxs_rule(policy, unknown, staged, eqn)
+
+
+_rules = jax_internals.partial_eval_jaxpr_custom_rules
+_jaxs_rule = _rules[jax_internals.remat_p]
+_rules[mpi_p] = _partial_eval
+_rules[jax_internals.remat_p] = _partial_eval_checkpoint

@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxmpi._core.primitive import has_derivative, mpi_p
 from jaxmpi._runtime import jax_internals
+from jaxmpi._transforms.interception import Interceptor
 
 
 def stop_gradient[**P, T](f: Callable[P, T]) -> Callable[P, T]:
@@ -56,14 +57,10 @@ def _constant(tree: Any) -> Any:
   )
 
 
-class _StopTrace(jax_internals.Trace):
+class _StopTrace(Interceptor):
   def __init__(self, parent: jax_internals.Trace) -> None:
-    super().__init__()
-    self.parent_trace = parent
+    super().__init__(parent)
     self.requires_low = False
-
-  def stage_value(self, val: Any) -> Any:
-    return self.parent_trace.stage_value(val)
 
   def process_primitive(
     self, primitive: core.Primitive, args: Any, params: dict[str, Any], /
