@@ -14,7 +14,7 @@ $(foreach name,MPI TESTS FILES SUITE CASES JAX JAX_TESTS PYTHON,\
 RUN = @sh build/python.sh build/cli.py $@
 
 .NOTPARALLEL:
-.PHONY: help demo test test-sanitized wheel format lint import export \
+.PHONY: help demo test test-sanitized test-races wheel format lint import export \
   check-export check-patches test-upstream test-downstream bench \
   benchmark-overhead bump bump-continue bump-abort clean
 
@@ -24,10 +24,13 @@ help: ## List the targets
 demo: ## Check a gradient across 2 MPI ranks [MPI=openmpi]
 	$(RUN) "$$MPI"
 
-test: ## Test the installed wheels [MPI=openmpi] [TESTS=tests/mpi]
+test: ## Test the installed wheels [MPI=openmpi|mpich4] [TESTS=tests/mpi]
 	$(RUN) "$$MPI" "$$TESTS"
 
 test-sanitized: ## Run MPI tests under AddressSanitizer and UBSan [TESTS=...]
+	$(RUN) "$$TESTS"
+
+test-races: ## Run the tests of threads under ThreadSanitizer [TESTS=...]
 	$(RUN) "$$TESTS"
 
 wheel: ## Build the jax and jaxmpi wheels, and their constraints, in dist/

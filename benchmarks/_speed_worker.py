@@ -6,6 +6,7 @@ Rank 0 prints a line of JSON for each size.
 import ctypes
 import functools
 import importlib
+import inspect
 import json
 import sys
 from collections.abc import Callable
@@ -50,11 +51,16 @@ def c_loop(path: str, op: str, x: np.ndarray, calls: int) -> Run:
 
 
 def mpi4py_loop(op: str, x: np.ndarray, calls: int) -> Run:
+  def raw(name: str) -> Any:
+    """The method without the wrapper that importing jaxmpi gives it."""
+    return inspect.unwrap(getattr(MPI.Comm, name)).__get__(COMM)
+
+  bcast = raw("Bcast")
   call: Callable[[Any, Any], None] = {
-    "allreduce": COMM.Allreduce,
+    "allreduce": raw("Allreduce"),
     "sendrecv": lambda a, b: COMM.Sendrecv(a, RIGHT, 0, b, LEFT, 0),
-    "alltoall": COMM.Alltoall,
-    "bcast": lambda a, _: COMM.Bcast(a, 0),
+    "alltoall": raw("Alltoall"),
+    "bcast": lambda a, _: bcast(a, 0),
   }[op]
   scratch = np.empty_like(x), np.empty_like(x)
 

@@ -44,8 +44,9 @@ _SANITIZED_SAMPLE = [
 
 
 def _python(mpi: str, *, tools: bool) -> pathlib.Path:
-  if mpi not in ("mpich", "openmpi"):
-    raise BuildError(f'MPI="{mpi}" is not known. Use mpich or openmpi.')
+  if mpi not in environments.MPIS:
+    choices = ", ".join(environments.MPIS)
+    raise BuildError(f'MPI="{mpi}" is not known. Use one of {choices}.')
   return environments.with_extension(mpi, tools=tools)
 
 
@@ -84,17 +85,25 @@ def test(mpi: str, selection: str) -> None:
   run(python, "-P", "-m", "pytest", "-n", "auto", "--maxprocesses=8", *words)
 
 
-def test_sanitized(selection: str) -> None:
-  """Runs tests on a copy of the installed jaxmpi that has the other library."""
-  words = _words(selection) or _SANITIZED_SAMPLE
+def _test_under(kind: str, words: list[str]) -> None:
+  """Runs tests on a copy of the installed jaxmpi that has another library."""
   python = _python(environments.DEFAULT_MPI, tools=True)
   (installed,) = python.parent.parent.glob("lib/*/site-packages/jaxmpi")
   with scratch() as folder:
     shutil.copy(
-      native.sanitized(), shutil.copytree(installed, folder / "jaxmpi")
+      native.sanitized(kind), shutil.copytree(installed, folder / "jaxmpi")
     )
-    os.environ |= native.sanitizer_environment() | {"PYTHONPATH": str(folder)}
+    os.environ |= native.sanitizer_environment(kind)
+    os.environ["PYTHONPATH"] = str(folder)
     run(python, "-P", "-m", "pytest", *words)
+
+
+def test_sanitized(selection: str) -> None:
+  _test_under("address", _words(selection) or _SANITIZED_SAMPLE)
+
+
+def test_races(selection: str) -> None:
+  _test_under("thread", _words(selection) or ["tests/mpi/threads_test.py"])
 
 
 def format_() -> None:
@@ -169,6 +178,7 @@ _JOBS: dict[str, Callable[..., None]] = {
   "test": test,
   "wheel": wheel,
   "test-sanitized": test_sanitized,
+  "test-races": test_races,
   "format": format_,
   "lint": lint_,
   "import": import_,

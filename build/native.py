@@ -10,6 +10,7 @@ import platform
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import sdist
 from project import (
@@ -32,7 +33,30 @@ SOURCES = EXTENSION / "native"
 _COMPILER = "ziglang==0.17.1"
 _GLIBC = "2.17"
 _FLAGS = "-std=c++20", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"
-_SANITIZERS = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+
+
+class Sanitizer(NamedTuple):
+  flags: tuple[str, ...]
+  runtime: str
+  options: dict[str, str]
+
+
+SANITIZERS = {
+  "address": Sanitizer(
+    ("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+    "libasan.so",
+    {
+      "ASAN_OPTIONS": "detect_leaks=0",  # Python and MPI never free everything.
+      "UBSAN_OPTIONS": "print_stacktrace=1",
+    },
+  ),
+  "thread": Sanitizer(
+    ("-fsanitize=thread",),
+    "libtsan.so",
+    # It cannot see how XLA and MPI synchronize, as they are not instrumented.
+    {"TSAN_OPTIONS": "halt_on_error=1 ignore_noninstrumented_modules=1"},
+  ),
+}
 
 
 def sources_digest() -> str:
@@ -109,20 +133,16 @@ def portable() -> pathlib.Path:
   return _cached("portable", compiler)
 
 
-def sanitized() -> pathlib.Path:
-  """The library under AddressSanitizer and UBSan, which Zig does not have."""
-  return _cached("sanitized", ["g++", "-O1", "-g1", *_SANITIZERS])
+def sanitized(kind: str) -> pathlib.Path:
+  """The library under one of `SANITIZERS`, which Zig does not have."""
+  return _cached(kind, ["g++", "-O1", "-g1", *SANITIZERS[kind].flags])
 
 
-def sanitizer_environment() -> dict[str, str]:
+def sanitizer_environment(kind: str) -> dict[str, str]:
   """What a Python needs to load that library."""
-  # AddressSanitizer looks for the C++ library as it starts.
+  # A sanitizer looks for the C++ library as it starts.
   runtimes = [
     output("g++", f"-print-file-name={name}").strip()
-    for name in ("libasan.so", "libstdc++.so")
+    for name in (SANITIZERS[kind].runtime, "libstdc++.so")
   ]
-  return {
-    "LD_PRELOAD": ":".join(runtimes),
-    "ASAN_OPTIONS": "detect_leaks=0",  # Python and MPI never free everything.
-    "UBSAN_OPTIONS": "print_stacktrace=1",
-  }
+  return {"LD_PRELOAD": ":".join(runtimes)} | SANITIZERS[kind].options

@@ -5,6 +5,8 @@ import pathlib
 import re
 import runpy
 
+import pytest
+
 JAXMPI = pathlib.Path(__file__).resolve().parents[1] / "jaxmpi"
 # By its path, since importing jaxmpi would start MPI.
 PYTHON = runpy.run_path(JAXMPI / "src/jaxmpi/_runtime/wire.py")
@@ -27,7 +29,8 @@ def test_enums_have_the_same_members_and_values():
   assert "Reducer" in native
 
 
-def test_envelope_has_the_same_fields_in_the_same_order():
-  (body,) = re.findall(r"struct Envelope {(.*?)}", HEADER, re.S)
+@pytest.mark.parametrize(("name", "bits"), [("Envelope", 32), ("Form", 64)])
+def test_struct_has_the_same_fields_in_the_same_order(name, bits):
+  (body,) = re.findall(rf"struct {name} {{(.*?)}}", HEADER, re.S)
   fields = [field.strip() for field in body.split(";")[:-1]]
-  assert fields == [f"int32_t {name}" for name in PYTHON["Envelope"]._fields]
+  assert fields == [f"int{bits}_t {field}" for field in PYTHON[name]._fields]

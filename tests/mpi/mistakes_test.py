@@ -19,6 +19,12 @@ MISTAKES = {
     r"rank 0 \(1 in COMM_WORLD\): allgather\(\['a']: float32",
     r"rank 1 \(2 in COMM_WORLD\): allgather\(\['b']: float32",
   ),
+  "length_that_mpich_takes_for_fatal": (
+    2,
+    "jaxmpi.scan(jnp.ones(4 + 4 * rank))",
+    r"scan\(float32\[4]",
+    r"scan\(float32\[8]",
+  ),
   "empty_tree": (
     2,
     "jaxmpi.bcast(None if rank else 1.0, 0)",

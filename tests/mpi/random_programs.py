@@ -1,7 +1,8 @@
 """Random programs that communicate, and a twin that runs them in NumPy.
 
-A program is a list of steps. Each rank holds four numbers, gives their squares
-to each step, and mixes what it gets into them.
+A program has a list of steps. Each rank holds four numbers, gives their squares
+to each step, and mixes what it gets into them. A linear program gives the
+numbers themselves, and mixes linearly.
 """
 
 import collections
@@ -22,7 +23,7 @@ WRAPPERS = {
   "plain": lambda f: f,
   "jit": jax.jit,
   "checkpoint": jax.checkpoint,
-  "cond": lambda f: lambda x: jax.lax.cond(x[0] < 9, f, jnp.zeros_like, x),
+  "cond": lambda f: lambda x: jax.lax.cond(True, f, jnp.zeros_like, x),
   "loop": lambda f: lambda x: jax.lax.fori_loop(0, 1, lambda _, x: f(x), x),
 }
 COMBINE = {
@@ -33,6 +34,14 @@ COMBINE = {
 }
 
 
+@functools.cache
+def communicators():
+  """The default one, and four others with the same ranks in the same order."""
+  world = MPI.COMM_WORLD
+  grid = world.Create_cart([size, 1], reorder=False)
+  return None, world.Split(), world.Split(), grid, grid.Sub([True, False])
+
+
 class Collective(NamedTuple):
   name: str
   op: str
@@ -41,6 +50,8 @@ class Collective(NamedTuple):
   wrappers: list  # For each rank.
   constant_on: int  # A rank whose operand is a constant, if in range.
   unused_on: int  # One that drops its result.
+  comm: int
+  replayed: bool  # Whether all ranks put it in `jaxmpi.checkpoint`.
 
 
 class Message(NamedTuple):
@@ -51,9 +62,24 @@ class Message(NamedTuple):
   isend: bool
   receive: str  # "recv", "irecv", or a "late recv", just before the waits.
   delay: int  # How many more steps go by before the waits.
+  comm: int
+  copies: int  # Of the operand. With none, the message is empty.
+  places: tuple  # Of the sender's wait and the receiver's, among their others.
 
 
-def programs():
+class Program(NamedTuple):
+  steps: list
+  # "nonlinear", or for a linear program "vjp" or "linear_transpose".
+  mode: str
+  zeros: bool  # Whether a linear program's input, and so all its data, is 0.
+
+  @property
+  def linear(self):
+    return self.mode != "nonlinear"
+
+
+def programs(size, modes=("nonlinear", "nonlinear", "vjp", "linear_transpose")):
+  comms = st.integers(0, 4)
   ranks = st.integers(0, size - 1)
   each = lambda values: st.lists(values, min_size=size, max_size=size)
   collective = st.builds(
@@ -65,6 +91,8 @@ def programs():
     each(st.sampled_from(["plain"] * 3 + list(WRAPPERS))),
     st.integers(0, 3 * size),
     st.integers(0, 3 * size),
+    comms,
+    st.booleans(),
   )
   message = st.builds(
     lambda source, step, *rest: Message(source, (source + step) % size, *rest),
@@ -75,23 +103,56 @@ def programs():
     st.booleans(),
     st.sampled_from(["recv", "irecv", "late recv"]),
     st.integers(0, 2),
+    comms,
+    st.sampled_from([LARGE, 1, 0]),
+    st.tuples(st.integers(0, 9), st.integers(0, 9)),
   )
-  return st.lists(st.one_of(collective, message), min_size=2, max_size=3)
+  steps = st.lists(st.one_of(collective, message), min_size=2, max_size=5)
+  return st.builds(_program, steps, st.sampled_from(modes), st.booleans())
 
 
-def mixed(xp, x, y):
+def _program(steps, mode, zeros):
+  """Makes the steps fit the mode, and leaves out what it cannot tell apart."""
+  late = any(getattr(step, "receive", "") == "late recv" for step in steps)
+  for i, step in enumerate(steps):
+    if isinstance(step, Message):
+      if step.receive == "late recv" or mode == "linear_transpose":
+        step = step._replace(tag=10 + i)
+      if late or mode == "linear_transpose":
+        step = step._replace(any_tag=False)
+    elif mode != "nonlinear":
+      step = step._replace(op="SUM")
+      # A constant whose call has no result here is linear only by agreement.
+      if mode == "linear_transpose" and (
+        step.constant_on == step.unused_on
+        or step.name in ("reduce", "gather", "gatherv")
+      ):
+        step = step._replace(constant_on=-1)
+    steps[i] = step
+  return Program(steps, mode, zeros and mode != "nonlinear")
+
+
+def given(program, x):
+  return x if program.linear else x * x
+
+
+def mixed(xp, program, x, y):
   """Depends on every element of `y`, and on their order."""
   weights = np.cos(np.arange(4 * y.size)).reshape(4, y.size)
-  return 0.6 + 0.4 * xp.sin(x + weights @ y.ravel())
+  total = x + weights @ y.ravel()
+  return total if program.linear else 0.6 + 0.4 * xp.sin(total)
 
 
 def spread(x, rows):
+  if rows == 0:  # A constant, as an index of no elements gives.
+    return np.zeros((0, 4))
   return x * np.linspace(0.5, 1, rows)[:, None]
 
 
-def operand(step, r, x):
+def operand(program, step, r, x):
   counts = step.counts[0]
-  x = np.linspace(0.3, 0.9, 4) if r == step.constant_on else x * x
+  constant = np.linspace(0.3, 0.9, 4) * (not program.linear)
+  x = constant if r == step.constant_on else given(program, x)
   rows = {
     "reduce_scatter": size,
     "alltoall": size,
@@ -104,12 +165,24 @@ def operand(step, r, x):
   return x if rows is None else spread(x, rows)
 
 
-def call(step, x):
-  y, op, counts = operand(step, rank, x), getattr(MPI, step.op), step.counts[0]
+def unspoilt(index, function):
+  return function
+
+
+def array_in(result):
+  """Undoes what a mistake may have done to an operand."""
+  (y,) = jax.tree.leaves(result)
+  return y.astype(float).ravel()
+
+
+def call(program, step, spoil, x):
+  y, counts = operand(program, step, rank, x), step.counts[0]
+  op, comm = getattr(MPI, step.op), communicators()[step.comm]
   if step.name == "sendrecv":
-    y = jnp.tile(y, LARGE)
     peers = (rank - step.root) % size, (rank + step.root) % size
-    y = jaxmpi.sendrecv(y, y, *peers, sendtag=2, recvtag=2)[-4:]
+    options = {"sendtag": 2, "recvtag": 2, "comm": comm}
+    exchange = spoil(lambda y: jaxmpi.sendrecv(y, y, *peers, **options))
+    y = array_in(exchange(jnp.tile(y, LARGE)))[-4:]
   else:
     arguments = {
       **dict.fromkeys(REDUCTIONS, (op,)),
@@ -119,39 +192,60 @@ def call(step, x):
       "allgatherv": (counts,),
       "alltoallv": (step.counts[rank], [row[rank] for row in step.counts]),
     }
-    y = getattr(jaxmpi, step.name)(y, *arguments.get(step.name, ()))
-  return x if rank == step.unused_on else mixed(jnp, x, y)
+    function, more = getattr(jaxmpi, step.name), arguments.get(step.name, ())
+    y = array_in(spoil(lambda y: function(y, *more, comm=comm))(y))
+  return x if rank == step.unused_on else mixed(jnp, program, x, y)
 
 
-def run(program, x):
-  """This rank's part."""
-  late = any(getattr(step, "receive", "") == "late recv" for step in program)
-  due, like = collections.defaultdict(list), np.zeros(4 * LARGE)
-  for i, step in enumerate(program):
+def when_due(program, i):
+  """The step after which message `i` is waited for."""
+  return min(i + program.steps[i].delay, len(program.steps) - 1)
+
+
+def place(program, i, r):
+  """Ranks wait in any order, once they have made their late receives."""
+  step = program.steps[i]
+  if r == step.dest and step.receive == "late recv":
+    return -1, i
+  return step.places[r == step.dest], i
+
+
+def post(program, i, spoil, x):
+  """Begins this rank's end of message `i`, and returns what finishes it."""
+  step = program.steps[i]
+  options = {"tag": step.tag, "comm": communicators()[step.comm]}
+  if rank == step.source:
+    blocks = not step.isend and step.receive != "late recv"
+    send = jaxmpi.send if blocks else jaxmpi.isend
+    y = jnp.tile(given(program, x), step.copies)
+    request = spoil(lambda y: send(y, step.dest, **options))(y)
+    return lambda: jaxmpi.wait(request)
+  like = np.zeros(4 * step.copies)
+  options["tag"] = MPI.ANY_TAG if step.any_tag else step.tag
+  if step.receive != "irecv":
+    return lambda: spoil(lambda y: jaxmpi.recv(y, step.source, **options))(like)
+  request = spoil(lambda y: jaxmpi.irecv(y, step.source, **options))(like)
+  return lambda: jaxmpi.wait(request)
+
+
+def run(program, x, spoil=unspoilt):
+  """This rank's part. `spoil` may change the function of each step's operand."""
+  due = collections.defaultdict(list)
+  for i, step in enumerate(program.steps):
+    spoil_step = functools.partial(spoil, i)
     if isinstance(step, Collective):
-      x = WRAPPERS[step.wrappers[rank]](functools.partial(call, step))(x)
+      f = functools.partial(call, program, step, spoil_step)
+      f = jaxmpi.checkpoint(f) if step.replayed else f
+      x = WRAPPERS[step.wrappers[rank]](f)(x)
     elif rank in (step.source, step.dest):
-      later = due[min(i + step.delay, len(program) - 1)]
-      tag = 10 + i if step.receive == "late recv" else step.tag
-      if rank == step.source:
-        blocks = not step.isend and step.receive != "late recv"
-        send = jaxmpi.send if blocks else jaxmpi.isend
-        request = send(jnp.tile(x * x, LARGE), step.dest, tag=tag)
-        later.append(functools.partial(jaxmpi.wait, request))
+      finish = post(program, i, spoil_step, x)
+      if rank == step.dest and step.receive == "recv":
+        due[i].append(((-2, i), finish))
       else:
-        tag = MPI.ANY_TAG if step.any_tag and not late else tag
-        if step.receive == "irecv":
-          request = jaxmpi.irecv(like, step.source, tag=tag)
-          later.append(functools.partial(jaxmpi.wait, request))
-        elif step.receive == "recv":
-          x = mixed(jnp, x, jaxmpi.recv(like, step.source, tag=tag)[-4:])
-        else:
-          later.append(
-            functools.partial(jaxmpi.recv, like, step.source, tag=tag)
-          )
-    for finish in reversed(due[i]):
+        due[when_due(program, i)].append((place(program, i, rank), finish))
+    for _, finish in sorted(due[i]):
       if (y := finish()) is not None:
-        x = mixed(jnp, x, y[-4:])
+        x = mixed(jnp, program, x, array_in(y)[-4:])
   return x
 
 
@@ -186,16 +280,18 @@ def twin_result(step, ys, r):
 def twin(program, xs):
   """Every rank's result. It takes complex numbers, to give derivatives."""
   xs, due = list(xs), collections.defaultdict(list)
-  for i, step in enumerate(program):
+  for i, step in enumerate(program.steps):
     if isinstance(step, Collective):
-      ys = [operand(step, r, x) for r, x in enumerate(xs)]
+      ys = [operand(program, step, r, x) for r, x in enumerate(xs)]
       for r in set(range(size)) - {step.unused_on}:
-        xs[r] = mixed(np, xs[r], twin_result(step, ys, r))
-    elif step.receive == "recv":
-      xs[step.dest] = mixed(np, xs[step.dest], xs[step.source] ** 2)
+        xs[r] = mixed(np, program, xs[r], twin_result(step, ys, r))
     else:
-      when = min(i + step.delay, len(program) - 1)
-      due[when].append((step.dest, xs[step.source] ** 2))
-    for r, y in reversed(due[i]):
-      xs[r] = mixed(np, xs[r], y)
+      y = given(program, xs[step.source])[: 4 * step.copies]
+      if step.receive == "recv":
+        due[i].append(((-2, i), step.dest, y))
+      else:
+        order = place(program, i, step.dest)
+        due[when_due(program, i)].append((order, step.dest, y))
+    for _, r, y in sorted(due[i]):
+      xs[r] = mixed(np, program, xs[r], y)
   return np.stack(xs)

@@ -1,5 +1,7 @@
 """Random programs agree with their twin, in value and gradient.
 
+An alarm of the checks would end the job, at the latest as it exits.
+
 RANDOM_PROGRAMS=200 runs that many for each number of ranks, in place of a few.
 """
 
@@ -19,10 +21,15 @@ COUNT = int(os.environ.get("RANDOM_PROGRAMS", 6))
 def errors(program):
   """On rank 0, how far each rank's value and gradient are from the twin's."""
   xs, weights = random(size, 4), random(size, 4, seed=1)
+  xs *= not program.zeros
+  random_programs.communicators()
+  f = lambda x: random_programs.run(program, x)
 
   @jax.jit
   def both(x):
-    y, back = jax.vjp(lambda x: random_programs.run(program, x), x)
+    if program.mode == "linear_transpose":
+      return f(x), *jax.linear_transpose(f, x)(weights[rank])
+    y, back = jax.vjp(f, x)
     return y, *back(weights[rank])
 
   got = jax.device_get(both(xs[rank]))
@@ -53,7 +60,7 @@ class RandomTest(RankTest):
       deadline=None,
       suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(random_programs.programs())
+    @hypothesis.given(random_programs.programs(size))
     def check(program):
       tried.append(MPI.COMM_WORLD.bcast(program))
       np.testing.assert_allclose(errors(program), 0, atol=1e-9)

@@ -39,6 +39,7 @@ class Registration {
     state->running.thread = syscall(SYS_gettid);
   }
   ~Registration() {
+    if (state->call) return;  // MPI is ending the process, from inside a call.
     std::lock_guard lock(mutex);
     states.erase(state);
   }

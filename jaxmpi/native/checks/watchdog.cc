@@ -1,8 +1,11 @@
 #include "checks/watchdog.h"
 
 #include <signal.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <string>
 
 #include "checks/descriptions.h"
@@ -113,6 +116,20 @@ void WatchTheClock() {
   if (timed_out) Raise(Alarm::kTimeout);
 }
 
+// MPICH takes some faults for fatal, whatever the error handler. It then has
+// each rank of the communicator exit, from whichever thread is in MPI.
+void SayLastWords() {
+  char name[16] = "";
+  pthread_getname_np(pthread_self(), name, sizeof(name));
+  bool in_mpi = name == std::string(PeriodicThread::kName);
+  ForEachCall([&](const Call& call, Running& running) {
+    in_mpi |= running.thread == syscall(SYS_gettid) && !call.foreign;
+  });
+  if (!in_mpi || JobIsEnding()) return;
+  ReportCalls("MPI ended the job");
+  std::this_thread::sleep_for(500ms);  // The launcher would kill the others.
+}
+
 std::chrono::microseconds Step() {
   if (auto letter = Letter::Receive(ShadowTag::kAlarm)) {
     Raise(letter->Take<Alarm>());
@@ -138,6 +155,7 @@ std::chrono::microseconds Step() {
 void StartWatchdog(double seconds, RequestLister lister) {
   limit = Seconds(seconds);
   list_requests = lister;
+  std::atexit(SayLastWords);
   thread.Start(Step);
 }
 

@@ -10,6 +10,8 @@
 namespace jaxmpi {
 namespace {
 
+std::atomic<bool> ending = false;
+
 void Print(const Call& c, const char* format, va_list args) {
   static constexpr const char* kRoles[] = {"", " (tangent)", " (backward pass)",
                                            " (replay)"};
@@ -46,7 +48,10 @@ void Call::Fail(const char* format, ...) const {
   EndJob();
 }
 
+bool JobIsEnding() { return ending; }
+
 void EndJob() {
+  ending = true;
   std::fflush(nullptr);
   // A launcher drops the output that it has not yet forwarded at an abort.
   std::this_thread::sleep_for(std::chrono::milliseconds(200));

@@ -124,6 +124,7 @@ class Awaiting {
 
 // Ends every rank, with a status that is not zero.
 [[noreturn]] void EndJob();
+bool JobIsEnding();
 
 }  // namespace jaxmpi
 

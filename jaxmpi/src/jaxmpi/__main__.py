@@ -4,7 +4,6 @@ usage: mpiexec -n 2 python -m jaxmpi
 """
 
 import argparse
-import os
 import platform
 import sys
 
@@ -20,12 +19,6 @@ import jaxmpi
 from jaxmpi._runtime import settings
 
 _RANK, _SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
-# Where each launcher says how many processes it started.
-_LAUNCHERS = {
-  "OMPI_COMM_WORLD_SIZE": "Open MPI's mpiexec",
-  "PMI_SIZE": "a PMI launcher, such as MPICH's mpiexec",
-  "SLURM_STEP_NUM_TASKS": "srun",
-}
 
 
 def _describe() -> None:
@@ -45,20 +38,6 @@ def _describe() -> None:
   if _RANK == 0:
     for name, fact in facts.items():
       print(f"{name:8}{fact}", flush=True)
-
-
-def _warn_if_alone() -> None:
-  for variable, launcher in _LAUNCHERS.items():
-    started = os.environ.get(variable, "")
-    if _SIZE == 1 and started.isdecimal() and int(started) > 1:
-      print(
-        f"jaxmpi: warning: {started} processes were started by {launcher}, but "
-        f"each believes that it is alone. The launcher belongs to another MPI "
-        f"than {MPI.get_vendor()[0]}, which mpi4py loaded. Use that MPI's own "
-        "mpiexec, or pass srun the --mpi that it needs.",
-        file=sys.stderr,
-      )
-      return
 
 
 def _loss(x: Array) -> Array:
@@ -88,7 +67,6 @@ def _main() -> int:
     "python -m jaxmpi", description=__doc__.splitlines()[0]
   ).parse_args()
   _describe()
-  _warn_if_alone()
   passed = _self_test()
   if _RANK == 0:
     verdict = "passed" if passed else "FAILED"

@@ -32,6 +32,7 @@ def start() -> None:
   _require_mpi()
   # From here on ranks wait for each other, so an error must end them all.
   failures.install_hooks()
+  world.warn_if_alone()
   comm = world.find()
   world.await_all(comm)
   settings.read(comm)

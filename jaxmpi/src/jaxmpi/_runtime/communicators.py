@@ -9,7 +9,6 @@ import hashlib
 import itertools
 import sys
 import threading
-from typing import Any
 
 from mpi4py import MPI
 
@@ -28,7 +27,7 @@ class Communicator:
 
 @dataclasses.dataclass
 class Record:
-  """What MPI keeps for us with a communicator."""
+  """A communicator that we have seen, in a call of ours or of mpi4py's."""
 
   address: int  # In the C++ library.
   # None until a call of ours names it. Ids then go in that order, so others
@@ -39,6 +38,7 @@ class Record:
 default: Communicator
 running = False  # From import until MPI is finalized.
 world_rank: int
+records: dict[int, Record] = {}  # By handle, of the communicators that live.
 _world: MPI.Group
 _keyval: int
 _ids = itertools.count()
@@ -75,17 +75,12 @@ def release_at_finalize() -> None:
   atexit.register(queued.wait_for_all_threads)
 
 
-def known(comm: MPI.Comm) -> Record | None:
-  record: Any = comm.Get_attr(_keyval)
-  return record
-
-
 def enrol(comm: MPI.Comm) -> Record:
   """Returns the one `Record` of `comm`. This does not communicate."""
-  if record := known(comm):
+  if record := records.get(comm.handle):
     return record
   with _lock:
-    return known(comm) or _register(comm)
+    return records.get(comm.handle) or _register(comm)
 
 
 def find(comm: MPI.Intracomm, outlives_call: bool) -> Communicator:
@@ -125,7 +120,8 @@ def _register(comm: MPI.Comm, is_default: bool = False) -> Record:
     comm.size,
     (ctypes.c_int * comm.size)(*ranks),
   )
-  comm.Set_attr(_keyval, record := Record(address))
+  record = records[comm.handle] = Record(address)
+  comm.Set_attr(_keyval, comm.handle)
   return record
 
 
@@ -140,8 +136,8 @@ def _give_id(record: Record, rank: int, size: int) -> Communicator:
     return record.communicator
 
 
-def _on_free(comm: MPI.Comm, keyval: int, record: Record) -> None:
-  if not running:
+def _on_free(comm: MPI.Comm, keyval: int, handle: int) -> None:
+  if not (record := records.pop(handle, None)):
     return
   if communicator := record.communicator:
     queued.wait_for_this_thread()
@@ -154,6 +150,7 @@ def _on_finalize(comm: MPI.Comm, keyval: int, value: None) -> None:
   global running
   queued.wait_for_all_threads()
   running = False
+  records.clear()
   # What is left over ends the job before Python would flush.
   with contextlib.suppress(Exception):  # It may be closed.
     sys.stdout.flush()

@@ -37,39 +37,48 @@ _unfreed: list[tuple[MPI.Comm, Record, list[Any]]] = []
 def install() -> None:
   for names, wrap in (
     (_COLLECTIVES, _counted),
-    (_DUPLICATORS, lambda method: _counted(_enrolling(method))),
-    (_CONSTRUCTORS, lambda method: _counted(_enrolling(_naming(method)))),
-    ("Create_group", lambda method: _enrolling(_naming_group(method))),
-    ("Free", _deferring),
+    (_DUPLICATORS, lambda method: _counted(_while_tracked(_enrolling, method))),
+    (_CONSTRUCTORS, lambda method: _counted(_while_tracked(_naming, method))),
+    ("Create_group", functools.partial(_while_tracked, _naming_group)),
+    ("Free", functools.partial(_while_tracked, _deferring)),
   ):
     for cls in (MPI.Comm, MPI.Intracomm, MPI.Cartcomm):
       for name in vars(cls).keys() & names.split():
-        patching.set_attribute(cls, name, _while_tracked(vars(cls)[name], wrap))
+        method = vars(cls)[name]
+        patching.set_attribute(cls, name, functools.wraps(method)(wrap(method)))
 
 
-def _while_tracked(method: Method, wrap: Callable[[Method], Method]) -> Method:
+def _is_tracked(comm: MPI.Comm) -> bool:
+  return bool(comm) and communicators.running and not comm.Is_inter()
+
+
+def _while_tracked(wrap: Callable[[Method], Method], method: Method) -> Method:
   wrapped = wrap(method)
 
   @functools.wraps(method)
   def call(comm: MPI.Comm, /, *args: Any, **kwargs: Any) -> Any:
-    tracked = comm and communicators.running and not comm.Is_inter()
-    return (wrapped if tracked else method)(comm, *args, **kwargs)
+    return (wrapped if _is_tracked(comm) else method)(comm, *args, **kwargs)
 
   return call
 
 
 def _counted(method: Method) -> Method:
-  name = method.__name__.encode()
+  name, records = method.__name__.encode(), communicators.records
+  enter = holding_gil.jaxmpi_enter_foreign
+  leave = holding_gil.jaxmpi_leave_foreign
 
   def call(comm: MPI.Comm, /, *args: Any, **kwargs: Any) -> Any:
-    record = communicators.enrol(comm)
+    if not (record := records.get(comm.handle)):
+      if not _is_tracked(comm):
+        return method(comm, *args, **kwargs)
+      record = communicators.enrol(comm)
     if record.communicator:
       queued.wait_for_this_thread()  # It keeps its place in program order.
-    entered = holding_gil.jaxmpi_enter_foreign(record.address, name)
+    entered = enter(record.address, name)
     try:
       return method(comm, *args, **kwargs)
     finally:
-      holding_gil.jaxmpi_leave_foreign(entered)
+      leave(entered)
 
   return call
 
@@ -77,7 +86,6 @@ def _counted(method: Method) -> Method:
 def _enrolling(method: Method) -> Method:
   """So that all ranks keep a ledger, even those that never use it."""
 
-  @functools.wraps(method)
   def call(comm: MPI.Comm, /, *args: Any, **kwargs: Any) -> Any:
     if child := method(comm, *args, **kwargs):
       communicators.enrol(child)
@@ -95,11 +103,10 @@ def _name(child: MPI.Comm, parent: MPI.Comm, makers: Any = None) -> MPI.Comm:
 
 
 def _naming(method: Method) -> Method:
-  @functools.wraps(method)
   def call(comm: MPI.Comm, /, *args: Any, **kwargs: Any) -> MPI.Comm:
     return _name(method(comm, *args, **kwargs), comm)
 
-  return call
+  return _enrolling(call)
 
 
 def _naming_group(method: Method) -> Method:
@@ -109,7 +116,7 @@ def _naming_group(method: Method) -> Method:
       _name(child, comm, (*communicators.world_ranks(group), tag))
     return child
 
-  return call
+  return _enrolling(call)
 
 
 def _deferring(method: Method) -> Method:
@@ -120,7 +127,7 @@ def _deferring(method: Method) -> Method:
   """
 
   def free(comm: MPI.Comm) -> None:
-    if record := communicators.known(comm):
+    if record := communicators.records.get(comm.handle):
       native.jaxmpi_note_unreceived(record.address)
     attributes.delete_all(comm)
     method(comm)
@@ -142,7 +149,7 @@ def _deferring(method: Method) -> Method:
         _unfreed.append(entry)
       else:
         free(entry[0])
-    record = communicators.known(comm)
+    record = communicators.records.get(comm.handle)
     if not (record and record.communicator):
       return free(comm)
     queued.wait_for_this_thread()
