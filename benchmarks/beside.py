@@ -35,7 +35,9 @@ STEPS: dict[str, Callable[[ModuleType, Array], Array]] = {
   "sendrecv": lambda mpi, x: mpi.sendrecv(x, x, PEER, PEER),
 }
 # Where the package names itself: in imports, its files and XLA's targets.
-_NAME = re.compile(r'(?<=from )jaxmpi|(?<=files\(")jaxmpi|jaxmpi(?=_{|\._"|_mod)')
+_NAME = re.compile(
+  r'(?<=from )jaxmpi|(?<=files\(")jaxmpi|jaxmpi(?=_{|\._"|_mod)'
+)
 
 
 def _import_copy(package: pathlib.Path, folder: str) -> ModuleType:
@@ -67,7 +69,9 @@ def main() -> None:
   for size, (name, step) in itertools.product((8, 1 << 20), STEPS.items()):
     x = jnp.zeros(size // 4, jnp.float32)
     makers = {
-      key: functools.partial(_loop, functools.partial(step, mpi), x, args.gradient)
+      key: functools.partial(
+        _loop, functools.partial(step, mpi), x, args.gradient
+      )
       for key, mpi in builds.items()
     }
     times = per_call(dict(makers), args.turns, args.seconds)

@@ -18,7 +18,7 @@ from project import (
   scratch,
 )
 
-_RELEASE = "0.2.0"
+_RELEASE = "0.3.0"
 _AUDITWHEEL = "auditwheel==6.8.2"
 
 

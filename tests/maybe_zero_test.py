@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
+from jax.experimental import io_callback
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
@@ -94,14 +95,19 @@ class MaybeZeroTest(parameterized.TestCase):
     )
     np.testing.assert_allclose(hessian(jnp.array([4.0]), True), [[24 - 1 / 32]])
 
-  def test_backward_rule_of_a_user_is_not_cleared(self):
-    @jax.custom_vjp
-    def f(x):
-      return x
+  @parameterized.product(effect=[False, True], wrap=[lambda f: f, jax.jit])
+  def test_flag_passes_a_custom_rule_unless_it_has_an_effect(
+    self, effect, wrap
+  ):
+    def backward(x, ct):
+      if effect:  # It may have received more.
+        io_callback(lambda: None, None, ordered=True)
+      return (ct / x,)
 
-    f.defvjp(lambda x: (x, None), lambda _, ct: (ct + np.nan,))
-    gradient = jax.grad(lambda x: give_p.bind(f(x), np.False_))(1.0)
-    self.assertTrue(np.isnan(gradient))
+    log = jax.custom_vjp(jnp.log)
+    log.defvjp(lambda x: (log(x), x), backward)
+    gradient = wrap(jax.grad(lambda x: give_p.bind(log(x), np.False_)))
+    np.testing.assert_equal(float(gradient(0.0)), np.nan if effect else 0)
 
 
 if __name__ == "__main__":

@@ -281,6 +281,25 @@ class DtypesTest(RankTest):
     got = jax.jit(lambda x: jaxmpi.allreduce(x * 2) + x * 2)(x)
     self.assertClose((x, got), (np.ones(1000), np.full(1000, 2 * size + 2)))
 
+  def test_extremes_have_the_same_bits_on_all_ranks(self):
+    pairs = np.float32([[-0.0, 0.0], [0.0, -0.0], [1e-45, 3e-45], [1e-44, 0]])
+    x = pairs[:, rank % 2]
+    bits = lambda x: np.asarray(x, np.float32).view(np.int32).tolist()
+    least, most = (jaxmpi.allreduce(x, op) for op in (MPI.MIN, MPI.MAX))
+    self.assertEqual(bits(least), bits([-0.0, -0.0, 1e-45, 0]))
+    self.assertEqual(bits(most), bits([0.0, 0.0, 3e-45, 1e-44]))
+
+  @parameterized.parameters(np.uint32, np.uint64)
+  def test_extremes_of_large_unsigned_integers(self, dtype):
+    x = dtype(np.iinfo(dtype).max - 1 if rank else 1)
+    self.assertEqual(jaxmpi.allreduce(x, MPI.MIN), 1)
+    self.assertEqual(int(jaxmpi.allreduce(x, MPI.MAX)), np.iinfo(dtype).max - 1)
+
+  def test_long_reduction_to_the_last_rank(self):
+    f = lambda x: jaxmpi.bcast(x, size - 1).sum()
+    want = np.full(1024, size * (rank == size - 1))
+    self.assertClose(jax.jit(jax.grad(f))(np.ones(1024)), want)
+
   def test_pytree_is_one_message_for_each_dtype(self):
     tree = {"w": [np.ones((2, 3)), np.ones(4), 1.0], "n": (1, 2), "no": None}
     self.assertLen(calls(jaxmpi.allreduce, tree), 2)

@@ -127,7 +127,7 @@ class AbortTest(parameterized.TestCase):
     (
       "longer_message",
       "jaxmpi.send(jnp.ones(3), 0) if rank else jaxmpi.recv(jnp.ones(2), 1)",
-      r"jaxmpi.recv on rank 0: .*\n  expected: float32\[2]\n  sent: float32\[3]",
+      r"recv on rank 0: .*\n  expected: float32\[2]\n  sent: float32\[3]",
     ),
     (
       "shorter_message",

@@ -60,7 +60,9 @@ class JacobiansTest(RankTest):
     self.assertClose(jacobian(0), np.diag(random(size, 2).sum(0)))
     with self.assertRaisesRegex(ValueError, "jacfwd.*from_shared.*vmap of jvp"):
       jacobian((0, 1))
-    with self.assertRaisesRegex(ValueError, "jacrev.*sum_to_shared.*vmap of vj"):
+    with self.assertRaisesRegex(
+      ValueError, "jacrev.*sum_to_shared.*vmap of vj"
+    ):
       jax.jit(jax.jacrev(f))(w, x)
 
   def test_hessian_by_a_local_value_is_refused(self):
@@ -143,10 +145,12 @@ LINEAR = {
   "empty_block": lambda x: jaxmpi.allgatherv(
     nothing_of(x) if rank else x, [2] + [0] * (size - 1)
   ),
-  "empty_block_to_the_root": lambda x: jaxmpi.gatherv(
-    nothing_of(x) if rank else x, [2] + [0] * (size - 1), 0
-  ).sum()
-  + x,
+  "empty_block_to_the_root": lambda x: (
+    jaxmpi.gatherv(
+      nothing_of(x) if rank else x, [2] + [0] * (size - 1), 0
+    ).sum()
+    + x
+  ),
   "sum_of_nothing": lambda x: jaxmpi.allreduce(
     (nothing_of(x) if rank else x).sum()
   ),
@@ -156,7 +160,9 @@ LINEAR = {
   "forwarded": lambda x: jaxmpi.allreduce(3 * up(x)),
   "received_coefficient": lambda x: x * up(coefficient()),
   "received_divisor": lambda x: x / (1 + up_by_request(coefficient())),
-  "broadcast_coefficient": lambda x: x * jnp.sin(jaxmpi.bcast(coefficient(), 0)),
+  "broadcast_coefficient": lambda x: (
+    x * jnp.sin(jaxmpi.bcast(coefficient(), 0))
+  ),
   "coefficient_and_halo": lambda x: (x + up(x)) * (1 + up(coefficient())),
   "summed_coefficient": lambda x: jaxmpi.allreduce(
     x * jaxmpi.allreduce(coefficient())

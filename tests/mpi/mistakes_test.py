@@ -1,4 +1,4 @@
-"""With no setting, ranks that differ end the job, which says how they differ."""
+"""With no setting, a mistake or a deadlock ends the job, and is named."""
 
 import launcher
 from absl.testing import absltest, parameterized
@@ -53,7 +53,8 @@ MISTAKES = {
   "counts": (
     3,
     "jaxmpi.alltoallv(jnp.ones(3), [1] * 3, [1, 1 + 2 * (rank == 2), 1])",
-    r"alltoallv.*recvcounts\[1] on rank 2 is 3, but sendcounts\[2] on rank 1 is 1",
+    r"alltoallv.*recvcounts\[1] on rank 2 is 3",
+    r"but sendcounts\[2] on rank 1 is 1",
   ),
   "order_of_pullbacks": (
     2,

@@ -229,7 +229,7 @@ def post(program, i, spoil, x):
 
 
 def run(program, x, spoil=unspoilt):
-  """This rank's part. `spoil` may change the function of each step's operand."""
+  """This rank's part. `spoil` may change the function of any step."""
   due = collections.defaultdict(list)
   for i, step in enumerate(program.steps):
     spoil_step = functools.partial(spoil, i)

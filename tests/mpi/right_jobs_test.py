@@ -62,7 +62,8 @@ JOBS = {
     comms = [world.Split(), world.Split(), unknown(), unknown()]
     for comm in comms: jaxmpi.barrier(comm=comm)
     for pair in (comms[:2], comms[2:]):
-      threads = [threading.Thread(target=work, args=a) for a in zip(pair, (1, 2))]
+      jobs = zip(pair, (1, 2))
+      threads = [threading.Thread(target=work, args=job) for job in jobs]
       for thread in threads[:: 1 - 2 * rank]: thread.start()
       for thread in threads: thread.join()
     """,

@@ -31,7 +31,9 @@ class SharedTest(RankTest):
     layers = [eqx.nn.MLP(2, 3, 4, 1, key=key), eqx.nn.Dropout(0.5)]
     model, xs = eqx.nn.Sequential(layers), random(size, 2)
     local = lambda m, x: m(x, key=key).sum()
-    loss = lambda m: jaxmpi.sum_to_shared(local(jaxmpi.from_shared(m), xs[rank]))
+    loss = lambda m: jaxmpi.sum_to_shared(
+      local(jaxmpi.from_shared(m), xs[rank])
+    )
     gradient = eqx.filter_grad(loss)
     got = (eqx.filter_jit(gradient) if jit else gradient)(model)
     want = eqx.filter_grad(lambda m: sum(local(m, x) for x in xs))(model)

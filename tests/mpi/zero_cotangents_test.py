@@ -50,6 +50,9 @@ MESSAGES = {
   "nonblocking": nonblocking,
   "open_boundary": open_shift,
   "traced_boundary": lambda x: open_shift(x, lambda peer: jnp.array(peer) + 0),
+  "after_a_solve": lambda x: jaxmpi.allreduce(
+    jax.scipy.sparse.linalg.cg(lambda v: 2 * v, x)[0]
+  ),
   "two_in_a_row": lambda x: jaxmpi.allreduce(nonblocking(x)),
   "complex": lambda x: jaxmpi.allreduce(x * (1 + 2j)).imag,
   "half": lambda x: jaxmpi.bcast(x.astype(jnp.bfloat16), 0).astype(float),

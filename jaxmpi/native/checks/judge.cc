@@ -33,8 +33,10 @@ void ReadStall(Letter& letter) {
   stall.entered = letter.TakeVector<Entered>();
   for (const Wait& wait : stall.waits) {
     if (wait.kind == Wait::kOneRank || !asked.insert(wait.key).second) continue;
-    Letter().Put(Topic::kMembers).Put(wait.key).Send(letter.source(),
-                                                     ShadowTag::kFromJudge);
+    Letter()
+        .Put(Topic::kMembers)
+        .Put(wait.key)
+        .Send(letter.source(), ShadowTag::kFromJudge);
   }
 }
 
@@ -83,7 +85,8 @@ std::string Describe(const std::vector<Doomed>& doomed) {
     if (reports[other].stall.finished) text += ", which has finished";
   }
   if (doomed.size() > kMostRanks) {
-    text += "; and " + std::to_string(doomed.size() - kMostRanks) + " more wait";
+    text +=
+        "; and " + std::to_string(doomed.size() - kMostRanks) + " more wait";
   }
   return text;
 }
@@ -107,8 +110,10 @@ std::optional<std::string> Judge() {
   auto suspects = Ripe(/*confirmed=*/false);
   if (FindDoomed(suspects, members).empty()) return std::nullopt;
   for (auto [rank, stall] : suspects) {
-    Letter().Put(Topic::kStillThere).Put(this_round).Send(rank,
-                                                     ShadowTag::kFromJudge);
+    Letter()
+        .Put(Topic::kStillThere)
+        .Put(this_round)
+        .Send(rank, ShadowTag::kFromJudge);
   }
   return std::nullopt;
 }

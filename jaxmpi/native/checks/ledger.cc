@@ -133,14 +133,14 @@ std::string TextOf(const Group& group, int member, uint64_t digest) {
     }
     return Line(group, member, text);
   };
-  Call().Fail(
-      "ranks differ in collective %lld on %s. %s:%s%s", number,
-      group.name.c_str(),
-      same_call ? "All ranks must call their pullbacks and linearized "
-                  "functions in the same order"
-                : "All ranks must make the same call, under the same "
-                  "transformations",
-      line(group.rank, mine).c_str(), line(Next(group), theirs).c_str());
+  Call().Fail("ranks differ in collective %lld on %s. %s:%s%s", number,
+              group.name.c_str(),
+              same_call ? "All ranks must call their pullbacks and linearized "
+                          "functions in the same order"
+                        : "All ranks must make the same call, under the same "
+                          "transformations",
+              line(group.rank, mine).c_str(),
+              line(Next(group), theirs).c_str());
 }
 
 void CompareCalls(const Group& group, Page& mine, Page& theirs) {
@@ -306,9 +306,10 @@ void CompareLastEntries() {
     const Page& theirs = ledger->theirs;
     int64_t at = FirstOfOurs(theirs);
     if (ledger->group || at == std::ssize(theirs.entries)) continue;
-    Call().Fail("never used the communicator on which rank %d called %s",
-                ledger->neighbour,
-                RecallText(ledger->neighbour, theirs.entries[at].digest).c_str());
+    Call().Fail(
+        "never used the communicator on which rank %d called %s",
+        ledger->neighbour,
+        RecallText(ledger->neighbour, theirs.entries[at].digest).c_str());
   }
 }
 

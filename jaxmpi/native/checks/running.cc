@@ -135,7 +135,8 @@ std::string DescribeLastCalls() {
     if (!past.handler) continue;
     std::string text = Recall(mpi.world_rank, past.digest).value_or("");
     if (Peer peer = past.peer; peer.rank != Peer::kNone) {
-      text = past.handler.load() + (" (" + Describe(peer.rank, peer.tag) + ")") +
+      text = past.handler.load() +
+             (" (" + Describe(peer.rank, peer.tag) + ")") +
              (text.empty() ? "" : " of " + text);
     }
     lines += "\n  " + (text.empty() ? past.handler.load() : text);

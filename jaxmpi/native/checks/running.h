@@ -33,7 +33,7 @@ class Watched {
 
 // What the watchdog knows of a running call.
 struct Running {
-  int thread = 0;      // Linux's id.
+  int thread = 0;       // Linux's id.
   uint64_t serial = 0;  // Differs for each call that it has found.
   Seconds waited{};
   bool announced = false;

@@ -90,7 +90,8 @@ void Tally(const Call& c, std::span<const int64_t> sent,
   uint64_t value = 0, table = Mix(group.key, group.rank);
   for (uint64_t r = 0, me = group.rank; r < blocks.size(); ++r) {
     blocks[r] = {sent[r], expected[r], group.world_ranks[r]};
-    value += Mix(Mix(me, r << 32), sent[r]) - Mix(Mix(r, me << 32), expected[r]);
+    value +=
+        Mix(Mix(me, r << 32), sent[r]) - Mix(Mix(r, me << 32), expected[r]);
     table = Mix(table, sent[r] << 32 | expected[r]);
   }
   Remember({table,
@@ -129,8 +130,11 @@ void Recount() {
     std::memcpy(blocks.data(), table->data(), table->size());
     while (blocks[me].world_rank != mpi.world_rank) ++me;
     for (const Block& block : blocks) {
-      Letter().Put(*call).Put(me).Put(block.sent).Send(block.world_rank,
-                                                       ShadowTag::kCount);
+      Letter()
+          .Put(*call)
+          .Put(me)
+          .Put(block.sent)
+          .Send(block.world_rank, ShadowTag::kCount);
     }
   }
   while (auto letter = Letter::Receive(ShadowTag::kCount)) {

@@ -38,7 +38,7 @@ struct Label {
 
 // The other end of a message that a call waits for.
 struct alignas(8) Peer {
-  static constexpr int32_t kNone = INT32_MIN;       // As a rank.
+  static constexpr int32_t kNone = INT32_MIN;      // As a rank.
   static constexpr int32_t kOnShadow = INT32_MIN;  // As a tag.
 
   int32_t rank = kNone;

@@ -111,7 +111,8 @@ struct Binder<First, Rest...> {
 };
 
 template <typename... Parameters>
-const ffi::Ffi* Bind(const char* handler, void (*operation)(const Call&, Parameters...),
+const ffi::Ffi* Bind(const char* handler,
+                     void (*operation)(const Call&, Parameters...),
                      const std::vector<std::string>& names) {
   return Binder<Parameters...>::Finish(
       ffi::Ffi::Bind()
@@ -150,10 +151,10 @@ struct Entry {
   XLA_FFI_Handler* handler;
 };
 
-#define X(name, ...)                                                   \
-  {#name, #__VA_ARGS__, [](XLA_FFI_CallFrame* frame) {                 \
+#define X(name, ...)                                                          \
+  {#name, #__VA_ARGS__, [](XLA_FFI_CallFrame* frame) {                        \
      static const ffi::Ffi* bound = Bind(#name, name, NamesIn(#__VA_ARGS__)); \
-     return Invoke(bound, frame);                                      \
+     return Invoke(bound, frame);                                             \
    }},
 constexpr Entry kEntries[] = {JAXMPI_OPERATIONS(X)};
 #undef X

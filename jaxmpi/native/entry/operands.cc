@@ -67,10 +67,11 @@ void AdviseHugePages([[maybe_unused]] const Array& array) {
 }  // namespace
 
 void SetOperands(Call& call, const Form& form, ffi::RemainingArgs operands,
-                      ffi::RemainingRets results) {
+                 ffi::RemainingRets results) {
   bool marked = !call.leaves.empty();
   size_t inputs = form.inputs, given = operands.size() - form.follows - marked;
-  size_t outputs = form.outputs, returned = results.size() - form.numbered - marked;
+  size_t outputs = form.outputs,
+         returned = results.size() - form.numbered - marked;
   thread_local Storage storage;
   storage.inputs.resize(inputs);
   storage.outputs.resize(outputs);

@@ -10,9 +10,8 @@ namespace jaxmpi {
 
 // The operands and the results are each arrays, then envelopes, then the extras
 // that the form names. The call's views hold until this thread's next call.
-void SetOperands(Call& call, const Form& form,
-                      xla::ffi::RemainingArgs operands,
-                      xla::ffi::RemainingRets results);
+void SetOperands(Call& call, const Form& form, xla::ffi::RemainingArgs operands,
+                 xla::ffi::RemainingRets results);
 
 }  // namespace jaxmpi
 

@@ -13,33 +13,33 @@
 #include "core/call.h"
 
 // X(name, parameters...)
-#define JAXMPI_OPERATIONS(X)                         \
-  X(Allgather)                                       \
-  X(Alltoall)                                        \
-  X(Barrier)                                         \
-  X(Bcast, int64_t root)                             \
-  X(Gather, int64_t root)                            \
-  X(Scatter, int64_t root)                           \
-  X(Shift, int64_t by)                               \
-  X(Nothing) \
-  X(Compare, Counts sizes, int64_t bits) \
-  X(Copy)                                            \
-  X(Allreduce, Reducer reducer)                      \
-  X(Reduce, Reducer reducer, int64_t root)           \
-  X(ReduceScatter, Reducer reducer)                  \
-  X(Scan, Reducer reducer)                           \
-  X(SumScatterv, Counts counts)                      \
-  X(Allgatherv, Counts counts)                       \
-  X(Alltoallv, Counts sendcounts, Counts recvcounts) \
-  X(Gatherv, int64_t root, Counts counts)            \
-  X(Scatterv, int64_t root, Counts counts)           \
-  X(Recv, Channel channel, bool last)                \
-  X(Send, Channel channel, bool last, bool detached) \
+#define JAXMPI_OPERATIONS(X)                                \
+  X(Allgather)                                              \
+  X(Alltoall)                                               \
+  X(Barrier)                                                \
+  X(Bcast, int64_t root)                                    \
+  X(Gather, int64_t root)                                   \
+  X(Scatter, int64_t root)                                  \
+  X(Shift, int64_t by)                                      \
+  X(Nothing)                                                \
+  X(Compare, Counts sizes, int64_t bits)                    \
+  X(Copy)                                                   \
+  X(Allreduce, Reducer reducer)                             \
+  X(Reduce, Reducer reducer, int64_t root)                  \
+  X(ReduceScatter, Reducer reducer)                         \
+  X(Scan, Reducer reducer)                                  \
+  X(SumScatterv, Counts counts)                             \
+  X(Allgatherv, Counts counts)                              \
+  X(Alltoallv, Counts sendcounts, Counts recvcounts)        \
+  X(Gatherv, int64_t root, Counts counts)                   \
+  X(Scatterv, int64_t root, Counts counts)                  \
+  X(Recv, Channel channel, bool last)                       \
+  X(Send, Channel channel, bool last, bool detached)        \
   X(Sendrecv, Text second_signature, int64_t second_digest) \
-  X(Span, bool opens)                                \
-  X(Irecv, Channel channel, bool alone)              \
-  X(Isend, Channel channel)                          \
-  X(WaitRecv, Channel channel)                       \
+  X(Span, bool opens)                                       \
+  X(Irecv, Channel channel, bool alone)                     \
+  X(Isend, Channel channel)                                 \
+  X(WaitRecv, Channel channel)                              \
   X(WaitSend)
 
 namespace jaxmpi {

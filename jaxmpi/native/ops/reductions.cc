@@ -131,8 +131,7 @@ void Reduce(const Call& c, Reducer reducer, int64_t root) {
 void ReduceScatter(const Call& c, Reducer reducer) {
   if (c.in().count <= jaxmpi_max_count) {
     c.Check(mpi.Reduce_scatter_block(c.in().data, c.out().data, c.out().count,
-                                     c.in().type, Op(c, reducer),
-                                     c.handle()));
+                                     c.in().type, Op(c, reducer), c.handle()));
     return;
   }
   for (int root = 0; root < c.comm->size; ++root) {

@@ -23,8 +23,8 @@ struct Request {
   Channel channel;
   Wrapping wrapping;
   bool incoming;
-  int64_t bytes;  // Of the data.
-  Buffer buffer;  // Room for a stamp, then the data.
+  int64_t bytes;             // Of the data.
+  Buffer buffer;             // Room for a stamp, then the data.
   std::string name, source;  // Of the call that posted it.
   Envelope envelope{};
   uint64_t order = 0;
@@ -204,7 +204,8 @@ void WaitRecv(const Call& c, Channel channel) {
   Envelope& matched = *c.matched[0] =
       Accept(c, c.signature, request.envelope, request.wrapping, request.bytes,
              request.receipt);
-  if (request.label) RequireDigest(c, c.signature, matched.peer, *request.label);
+  if (request.label)
+    RequireDigest(c, c.signature, matched.peer, *request.label);
   if (matched.peer == mpi.PROC_NULL) {
     std::fill_n(c.out().data, request.bytes, 0);
   } else {
@@ -238,8 +239,9 @@ bool ReportRequests() {
       break;
     }
     Call poster{.label = {.name = request.name, .source = request.source}};
-    poster.Report("its request (%s) was never waited for",
-                  Describe(request.envelope.peer, request.envelope.tag).c_str());
+    poster.Report(
+        "its request (%s) was never waited for",
+        Describe(request.envelope.peer, request.envelope.tag).c_str());
   }
   return lines > 0;
 }

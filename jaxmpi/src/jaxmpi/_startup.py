@@ -37,7 +37,7 @@ def start() -> None:
   world.await_all(comm)
   settings.read(comm)
 
-  queued.effect = primitive.mpi_effect
+  queued.track(primitive.mpi_effect)
   library.load(comm)
   library.start(settings.check, settings.timeout)
   communicators.track(comm)

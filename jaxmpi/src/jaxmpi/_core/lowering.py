@@ -27,7 +27,7 @@ type Signer = Callable[[Operation, Site, ShapedArray], tuple[str, int]]
 
 
 def register(sign: Signer, *, stage_on_cpu: bool) -> None:
-  """`sign` gives the text and the digest that a call carries for the checks in C++."""
+  """`sign` gives the signature that a call carries for the checks in C++."""
   # A callback has an index in its module, so its lowering cannot be shared.
   mlir.register_lowering(
     mpi_p, functools.partial(_lower, _staged, sign), cacheable=False

@@ -74,7 +74,9 @@ def _transpose(
     if len(given) == 1 and given[0].dtype.itemsize > 1:
       live = jax_internals.live_of(cts[1]) if given[0].size else np.False_
       chain.live = np.True_ if live is None else live
-    data = [_flagged(ct, chain, op) for ct in op.transpose(chain, given, *operands)]
+    data = [
+      _flagged(ct, chain, op) for ct in op.transpose(chain, given, *operands)
+    ]
   return [chain.token, *data, *[None] * (len(args) - len(data))]
 
 

@@ -2,8 +2,8 @@
 
 Peers and tags may be traced integers.
 
-A differentiated message carries an id from its sender. Its derivatives and replays
-then go on the shadow communicator, under the envelope that the message got.
+A differentiated message carries an id from its sender. Its derivatives and
+replays then go on the shadow communicator, under the envelope that it got.
 """
 
 from collections.abc import Sequence

@@ -180,7 +180,9 @@ def _wait(
     packed = Packed(r._buffer)
     buffers = [
       chain.carrying(contents)(WaitRecv(), buffer[:0], r._origin, ticket)
-      for (buffer, contents), ticket in zip(packed.parts(), r._tickets, strict=True)
+      for (buffer, contents), ticket in zip(
+        packed.parts(), r._tickets, strict=True
+      )
     ]
     results.append(
       envelopes.delivered(source, r._origin, r._buffer, packed, buffers)

@@ -20,7 +20,11 @@ from jax._src.core import Primitive, Trace, positional_effects, trace_ctx
 from jax._src.dispatch import runtime_tokens, simple_impl
 from jax._src.dtypes import itemsize_bits
 from jax._src.interpreters.ad import fancy_transposes, zero_jvp
-from jax._src.interpreters.ad_active import effects_of, token_operand_rules, with_token_input
+from jax._src.interpreters.ad_active import (
+  effects_of,
+  token_operand_rules,
+  with_token_input,
+)
 from jax._src.interpreters.ad_maybe_zero import either, live_of, value_of
 from jax._src.interpreters.batching import BatchTracer, batch_jaxpr2
 from jax._src.interpreters.mlir import reshape as lower_reshape
@@ -36,7 +40,21 @@ from jax._src.thread_tokens import pending_on_any_thread
 from jax.interpreters.ad import always_active
 
 __all__ = [
-  "Trace", "BatchTracer", "DynamicJaxprTrace", "JaxprTracer", "effects_of", "either", "live_of", "value_of", "pending_on_any_thread", "remat_p", "with_token_input", "runtime_tokens", "token_operand_rules", "transformation2", "has_transpose",
+  "Trace",
+  "BatchTracer",
+  "DynamicJaxprTrace",
+  "JaxprTracer",
+  "effects_of",
+  "either",
+  "live_of",
+  "value_of",
+  "pending_on_any_thread",
+  "remat_p",
+  "with_token_input",
+  "runtime_tokens",
+  "token_operand_rules",
+  "transformation2",
+  "has_transpose",
   "always_active",
   "batch_jaxpr2",
   "is_eager",

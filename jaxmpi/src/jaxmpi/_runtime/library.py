@@ -21,7 +21,9 @@ from mpi4py import MPI
 
 _PATH = str(resources.files("jaxmpi") / "libjaxmpi.so")
 native = ctypes.CDLL(_PATH)
-holding_gil = ctypes.PyDLL(_PATH)  # For calls too short to be worth its release.
+holding_gil = ctypes.PyDLL(
+  _PATH
+)  # For calls too short to be worth its release.
 holding_gil.jaxmpi_enter_foreign.argtypes = [c_void_p, c_char_p]
 holding_gil.jaxmpi_enter_foreign.restype = c_void_p
 holding_gil.jaxmpi_leave_foreign.argtypes = [c_void_p]

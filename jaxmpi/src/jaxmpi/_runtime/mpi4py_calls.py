@@ -11,7 +11,13 @@ from typing import Any
 
 from mpi4py import MPI
 
-from jaxmpi._runtime import attributes, communicators, lineages, patching, queued
+from jaxmpi._runtime import (
+  attributes,
+  communicators,
+  lineages,
+  patching,
+  queued,
+)
 from jaxmpi._runtime.communicators import Record
 from jaxmpi._runtime.library import holding_gil, native
 

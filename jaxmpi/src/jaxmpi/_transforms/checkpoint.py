@@ -71,7 +71,13 @@ def _partial_eval(
   if extras.idle_replay:
     if type(policy) is _Replaying:
       extras = extras._replace(idle_replay=False)
-    return None, eqn.replace(params=eqn.params | {"extras": extras}), yes, yes, saved
+    return (
+      None,
+      eqn.replace(params=eqn.params | {"extras": extras}),
+      yes,
+      yes,
+      saved,
+    )
   # Only a call that is always active is sure to be differentiated by its peer.
   if (
     isinstance(policy, _Replaying)

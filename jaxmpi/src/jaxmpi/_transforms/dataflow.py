@@ -65,9 +65,9 @@ def through(
     consts, carry, _ = map(len, eqn.params["ft_in"].unpack())
     return loop(0, operands, consts, carry)
   if eqn.primitive is primitives.while_p:
-    body = bodies.index(eqn.params["body_jaxpr"])
+    which = bodies.index(eqn.params["body_jaxpr"])
     inputs = operands[eqn.params["cond_nconsts"] :]
-    return loop(body, inputs, eqn.params["body_nconsts"], len(eqn.outvars))
+    return loop(which, inputs, eqn.params["body_nconsts"], len(eqn.outvars))
   if eqn.primitive is primitives.cond_p:
     branches = [run(i, operands[1:]) for i in range(len(bodies))]
     return [operands[0].union(*each) for each in zip(*branches, strict=True)]

@@ -2,8 +2,8 @@
 
 Under `jacfwd`, all ranks move their i-th input at once. That is one column only
 if the input is shared, so no tangent may reach a message but by `from_shared`.
-The same holds of `jacrev` in the backward pass, where `sum_to_shared` has become
-`from_shared`.
+The same holds of `jacrev` in the backward pass, where `sum_to_shared` has
+become `from_shared`.
 """
 
 import weakref
@@ -45,7 +45,9 @@ def hook(name: str, f: Callable[..., Any]) -> Callable[..., Any]:
     with core.take_current_trace() as batch_trace:
       watch = _Watch(name, batch_trace)
     if name == "jacrev":  # The gradient of a sum of losses is well defined.
-      watch.clear([x for x in jax.tree.leaves(basis) if not jax.typeof(x).shape])
+      watch.clear(
+        [x for x in jax.tree.leaves(basis) if not jax.typeof(x).shape]
+      )
     with core.set_current_trace(_Trace(batch_trace, watch)):
       return f(basis)
 
@@ -64,7 +66,7 @@ class _Watch:
   def _is_batched(self, x: Any) -> bool:
     return (
       isinstance(x, jax_internals.BatchTracer)
-      and x._trace.tag is self._tag  # type: ignore[attr-defined]
+      and x._trace.tag is self._tag
       and x.batch_dim is not None
     )
 
@@ -88,9 +90,10 @@ class _Watch:
     if eqn.primitive is not mpi_p:
       return None
     op = eqn.params["op"]
+    avals: list[Any] = [v.aval for v in eqn.invars[1:]]
     moved = [
-      labels and v.aval.size and has_derivative(v.aval)
-      for v, labels in zip(eqn.invars[1:], operands[1:], strict=True)
+      labels and aval.size and has_derivative(aval)
+      for aval, labels in zip(avals, operands[1:], strict=True)
     ]
     if any(moved) and op.sends and op.handler is not None:
       expected, advice = _FAULTS[self._name]
@@ -136,14 +139,19 @@ class _Trace(Interceptor):
     results, effects = primitive.abstract_eval(*avals, **params)
     results = results if primitive.multiple_results else [results]
     eqn = core.new_jaxpr_eqn(
-      [*map(core.Var, avals)], [*map(core.Var, results)], primitive, params, effects
+      [*map(core.Var, avals)],
+      [*map(core.Var, results)],
+      primitive,
+      params,
+      effects,
     )
     return dataflow.through(eqn, list(labels), self._watch.rule)
 
   def process_call(
     self, primitive: Any, functions: Any, args: Any, params: dict[str, Any]
   ) -> Any:
-    watch, found = self._watch, []
+    watch = self._watch
+    found: list[bool] = []
     local = [*map(watch.is_local, args)]
 
     @jax_internals.transformation2

@@ -69,7 +69,9 @@ class _Deferring(Interceptor):
       self._info = jax.api_util.debug_info("linear_transpose", hook, (), {})
       self._info = self._info.with_unknown_names()
       self._staging = jax_internals.DynamicJaxprTrace(self._info)
-    if self._staging is None or not (effects or any(map(self._is_staged, args))):
+    if self._staging is None or not (
+      effects or any(map(self._is_staged, args))
+    ):
       return super().process_primitive(primitive, args, params)
     with core.set_current_trace(self._staging):
       return primitive.bind(*args, **params)
@@ -105,7 +107,9 @@ class _Guess:
     self._constant: set[Any] = set()
     self._operands: dict[Path, Labels] = {}
 
-  def linear_calls(self, jaxpr: core.Jaxpr, linear: Sequence[bool]) -> set[Path]:
+  def linear_calls(
+    self, jaxpr: core.Jaxpr, linear: Sequence[bool]
+  ) -> set[Path]:
     inputs = [frozenset({_INPUT}) if its else NONE for its in linear]
     outputs = dataflow.follow(jaxpr, inputs, self._rule)
     for v, labels in zip(jaxpr.outvars, outputs, strict=True):
@@ -139,7 +143,8 @@ class _Guess:
   def _call(
     self, path: Path, eqn: core.JaxprEqn, operands: Sequence[Labels]
   ) -> Sequence[Labels]:
-    site, data = eqn.params["site"], eqn.invars[1].aval
+    site = eqn.params["site"]
+    data: Any = eqn.invars[1].aval
     labels = NONE.union(operands[0] & {_INPUT}, *operands[1:])
     if jax_internals.always_active in eqn.effects:
       if (site.role, site.order) == (Role.PRIMAL, 0):
@@ -163,13 +168,15 @@ def _anchored(jaxpr: core.Jaxpr, calls: set[Path], path: Path) -> core.Jaxpr:
     here = (*path, i)
     if here in calls:
       token = core.Var(anchor.aval)
-      join = [eqn.invars[0], anchor], [token], lax.after_all_p, {}, set()
-      eqns.append(core.new_jaxpr_eqn(*join))
+      both = [eqn.invars[0], anchor]
+      eqns.append(core.new_jaxpr_eqn(both, [token], lax.after_all_p, {}, set()))
       eqn = eqn.replace(invars=[token, *eqn.invars[1:]])
     elif eqn.primitive.name in _ANCHORABLE and any(
       call[: len(here)] == here for call in calls
     ):
-      at, params = jax_internals.token_operand_rules[eqn.primitive](**eqn.params)
+      at, params = jax_internals.token_operand_rules[eqn.primitive](
+        **eqn.params
+      )
       key = _ANCHORABLE[eqn.primitive.name]
       bodies = tuple(
         _anchored(body, calls, (*here, j))
