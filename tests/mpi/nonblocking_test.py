@@ -116,6 +116,33 @@ class NonblockingTest(RankTest):
     jax.lax.map(jaxmpi.wait, sent)
     self.assertClose(got, [np.full(LARGE, i) for i in range(3)])
 
+  @parameterized.parameters(1, 5000)
+  def test_equal_messages_on_equal_communicators_in_any_order(self, length):
+    unnamed = lambda: MPI.Comm.Split.__wrapped__(MPI.COMM_WORLD)
+    comms = [unnamed(), unnamed(), None, None]
+
+    def f(xs):
+      left, right = ring()
+      coming = [jaxmpi.irecv(xs[0], left, comm=comm) for comm in comms]
+      sent = [jaxmpi.isend(x, right, comm=comm) for x, comm in zip(xs, comms)]
+      got = jaxmpi.wait(coming[::-1] + sent)[3::-1]
+      return sum(10**i * y.sum() for i, y in enumerate(got))
+
+    gradient = jax.grad(f)(jnp.zeros((4, length)))
+    self.assertClose(gradient[:, -1], np.array([1, 10, 100, 1000]))
+
+  def test_long_messages_of_two_dtypes_in_any_order(self):
+    left, right = ring()
+    xs = [np.full(5000, rank, dtype) for dtype in (float, int, int, float)]
+    coming = [
+      jaxmpi.irecv(xs[0], left),
+      jaxmpi.irecv(xs[1]),
+      jaxmpi.irecv(xs[2], left),
+    ]
+    sent = [jaxmpi.isend(x, right) for x in xs]
+    got = [jaxmpi.recv(xs[3], left), *jaxmpi.wait(coming[::-1] + sent)[:3]]
+    self.assertIdentical(got[::-1], [x - rank + left for x in xs])
+
   def test_transposes_without_running(self):
     def f(x):
       first, second = post(x, tag=1), post(2 * x, tag=2)

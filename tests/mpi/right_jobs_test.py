@@ -42,6 +42,12 @@ JOBS = {
     if rank == 0: jaxmpi.send(total, 1)
     assert rank != 1 or jaxmpi.recv(0, 0) == 3
     """,
+  "fourth_rank_that_is_late_after_others_have_freed": """
+    comm = world.Dup()
+    if rank == 3: time.sleep(4)
+    jaxmpi.gatherv(jnp.ones(1), [1] * 4, 0, comm=comm)
+    comm.Free()
+    """,
   "ranks_that_take_turns_with_mpi4py": """
     import numpy as np
     comm = world.Split()
@@ -140,7 +146,7 @@ class RightJobsTest(parameterized.TestCase):
 
   @parameterized.named_parameters((name, name) for name in JOBS)
   def test_ends_well(self, name):
-    ranks = 3 if "third_rank" in name else 2
+    ranks = 2 + ("third_rank" in name) + 2 * ("fourth_rank" in name)
     self.assertEndsWell(launcher.run_impatient(ranks, JOBS[name]))
 
   def test_long_wait_says_so_once(self):

@@ -185,9 +185,9 @@ int64_t FirstOfOurs(const Page& page) {
 void RequireNone(const Group& group, const Page& page, int maker, int other) {
   int64_t at = FirstOfOurs(page);
   if (at == std::ssize(page.entries)) return;
-  Call().Fail("%s is done with %s, but never made collective %lld:%s",
+  Call().Fail("%s is done with %s, but never made collective %s:%s",
               group.Describe(other).c_str(), group.name.c_str(),
-              static_cast<long long>(page.first + at),
+              std::to_string(page.first + at).c_str(),
               Line(group, maker, TextOf(group, maker, page.entries[at].digest))
                   .c_str());
 }

@@ -133,13 +133,15 @@ std::string DescribeLastCalls() {
   for (uint64_t i = 0, count = calls_noted; i < last_calls.size(); ++i) {
     const Past& past = last_calls[(count + i) % last_calls.size()];
     if (!past.handler) continue;
-    std::string text = Recall(mpi.world_rank, past.digest).value_or("");
+    auto text = Recall(mpi.world_rank, past.digest);
+    lines += "\n  ";
     if (Peer peer = past.peer; peer.rank != Peer::kNone) {
-      text = past.handler.load() +
-             (" (" + Describe(peer.rank, peer.tag) + ")") +
-             (text.empty() ? "" : " of " + text);
+      lines.append(past.handler).append(" (");
+      lines.append(Describe(peer.rank, peer.tag)).append(")");
+      if (text) lines.append(" of ").append(*text);
+    } else {
+      lines += text.value_or(past.handler.load());
     }
-    lines += "\n  " + (text.empty() ? past.handler.load() : text);
   }
   return lines;
 }

@@ -44,7 +44,10 @@ bool AddWaits(const Call& c, Scene& scene) {
     if (IsAmbiguous(*c.comm->ledger)) return false;
     auto kind =
         c.kind == Call::kSymmetric ? Wait::kSymmetric : Wait::kCollective;
-    waits.push_back({.kind = kind, .key = group.key, .number = c.number});
+    waits.push_back({.kind = kind,
+                     .key = group.key,
+                     .number = c.number,
+                     .unique = group.unique});
     return true;
   }
   size_t before = waits.size();

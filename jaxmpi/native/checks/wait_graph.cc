@@ -20,10 +20,14 @@ struct Node {
   bool blocked() const { return needs_left || !(helped || helps.empty()); }
 };
 
-int64_t CallsOn(const Stall& stall, uint64_t key) {
-  // They are in the order of their keys.
-  auto found = std::ranges::lower_bound(stall.entered, key, {}, &Entered::key);
-  return found != stall.entered.end() && found->key == key ? found->calls : 0;
+bool IsBehind(const Stall& stall, const Wait& wait) {
+  const auto& entered = stall.entered;  // In the order of their keys.
+  auto found = std::ranges::lower_bound(entered, wait.key, {}, &Entered::key);
+  if (found != entered.end() && found->key == wait.key) {
+    return found->calls < wait.number;
+  }
+  // It may have made the call, and then freed one whose key is unique.
+  return !wait.unique;
 }
 
 Node NodeOf(const Wait& wait, const Stalls& stalls, const Members& members) {
@@ -38,7 +42,7 @@ Node NodeOf(const Wait& wait, const Stalls& stalls, const Members& members) {
   for (int member : group->second) {
     auto stall = stalls.find(member);
     if (stall == stalls.end()) continue;
-    if (CallsOn(*stall->second, wait.key) >= wait.number) continue;
+    if (!IsBehind(*stall->second, wait)) continue;
     // A rooted collective may let a rank go without the one that is behind.
     if (wait.kind == Wait::kSymmetric || stall->second->finished) {
       node.needs.push_back(member);
@@ -128,6 +132,7 @@ std::vector<Doomed> FindDoomed(const Stalls& all, const Members& members) {
     for (int rank : node.waiters) waits_for.emplace(rank, cause);
   }
   std::vector<Doomed> doomed;
+  doomed.reserve(waits_for.size());
   for (auto [rank, cause] : waits_for) doomed.push_back({rank, cause});
   return doomed;
 }

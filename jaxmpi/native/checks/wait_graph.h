@@ -17,9 +17,10 @@ struct Wait {
   enum Kind : int32_t { kOneRank, kAnyRank, kCollective, kSymmetric };
 
   Kind kind;
-  int32_t peer = 0;    // For kOneRank.
-  uint64_t key = 0;    // For the rest: the communicator's.
-  int64_t number = 0;  // Of a collective.
+  int32_t peer = 0;        // For kOneRank.
+  uint64_t key = 0;        // For the rest: the communicator's.
+  int64_t number = 0;      // Of a collective.
+  int64_t unique = false;  // As in its Group.
 
   auto operator<=>(const Wait&) const = default;
 };
@@ -39,9 +40,9 @@ struct Doomed {
   int rank, waits_for;
 };
 
-// The ranks with a wait that can never end. Any rank that is not in `stalls`,
+// The ranks with a wait that can never end. Any rank that is not in `all`,
 // or is not idle, may yet do anything.
-std::vector<Doomed> FindDoomed(const std::map<int, const Stall*>& stalls,
+std::vector<Doomed> FindDoomed(const std::map<int, const Stall*>& all,
                                const Members& members);
 
 }  // namespace jaxmpi

@@ -14,7 +14,7 @@ JAXMPI_EXPORT std::atomic<double> jaxmpi_notice_seconds;
 namespace jaxmpi {
 
 // A call may wait for `seconds`, or for ever if that is 0.
-void StartWatchdog(double seconds, RequestLister list_requests);
+void StartWatchdog(double seconds, RequestLister lister);
 void StopWatchdog();
 
 }  // namespace jaxmpi

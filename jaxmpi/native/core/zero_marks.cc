@@ -45,6 +45,7 @@ void ForEachHead(const Call& c, const Array& array, F f) {
     case 2: return ForEachHeadOf<uint16_t>(c, array, f);
     case 4: return ForEachHeadOf<uint32_t>(c, array, f);
     case 8: return ForEachHeadOf<uint64_t>(c, array, f);
+    default: return;
   }
 }
 

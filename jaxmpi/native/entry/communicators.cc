@@ -27,6 +27,7 @@ auto& records = *new std::set<Record*>;
 std::vector<std::shared_ptr<Communicator>> LiveCommunicators() {
   std::vector<std::shared_ptr<Communicator>> live;
   std::lock_guard lock(mutex);
+  live.reserve(records.size());
   for (const Record* record : records) live.push_back(record->comm);
   return live;
 }

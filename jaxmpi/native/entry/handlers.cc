@@ -79,7 +79,7 @@ struct Adapter {
     if (call.number_result) *call.number_result = call.number;
     Watched watched(call);
     if (checking && form.collective) CompareSignatures(call);
-    if (call.heard) {
+    if (!call.leaves.empty()) {
       MarkedOperand marked(call);
       operation(call, parameters...);
       Unmark(call);

@@ -11,7 +11,7 @@ bool LoadedBefore(void* address, void* library) {
   void* owner = nullptr;
   link_map* map = nullptr;
   if (!dladdr1(address, &info, &owner, RTLD_DL_LINKMAP)) return false;
-  dlinfo(library, RTLD_DI_LINKMAP, &map);
+  dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&map));
   while (map && map != owner) map = map->l_prev;
   return map;
 }

@@ -20,14 +20,16 @@ bool OnShadow(Channel channel) {
 }
 
 void Finish(const Call& c, const Signature& expected, const Envelope& from,
-            Wrapping wrapping, Parcel& parcel, Receipt& receipt) {
+            Wrapping wrapping, Parcel& parcel, Receipt& receipt,
+            uint64_t posted_before) {
   receipt.stamp = parcel.Unpack();
   Envelope& matched = *c.matched[0] =
       Accept(c, expected, from, wrapping, c.out().bytes(), receipt);
   if (from.peer == mpi.PROC_NULL) {
     std::fill_n(c.out().data, c.out().bytes(), 0);
   } else if (wrapping == Wrapping::kLabelled) {
-    RequireDigest(c, expected, matched.peer, LabelInOrder(c, matched));
+    RequireDigest(c, expected, matched.peer,
+                  LabelInOrder(c, matched, posted_before));
   }
   FillStatus(from.status, receipt.status);
 }
@@ -68,10 +70,11 @@ void Recv(const Call& c, Channel channel, bool last) {
     Wrapping wrapping = WrappingOf(c, channel, c.out().bytes());
     Parcel parcel(c, c.out(), wrapping);
     Receipt receipt;
+    uint64_t posted = RequestsPosted();
     Awaiting awaiting(c.receiving, from.peer, from.tag);
     receipt.code = mpi.Recv(parcel.data, parcel.count, parcel.type, from.peer,
                             from.tag, c.handle(), &receipt.status);
-    Finish(c, c.signature, from, wrapping, parcel, receipt);
+    Finish(c, c.signature, from, wrapping, parcel, receipt, posted);
   }
   if (last) EndRun(c);
 }
@@ -86,13 +89,14 @@ void Sendrecv(const Call& c, Text second_signature, int64_t second_digest) {
   out.Pack(Dispatch(c, Channel::kPlain, outward, to));
   Signature expected{static_cast<uint64_t>(second_digest), second_signature};
   Receipt receipt;
+  uint64_t posted = RequestsPosted();
   Awaiting sending(c.sending, to.peer, to.tag);
   Awaiting receiving(c.receiving, from.peer, from.tag);
   if (std::max(c.in().bytes(), c.out().bytes()) < kLongTransferBytes) {
     receipt.code = mpi.Sendrecv(out.data, out.count, out.type, to.peer, to.tag,
                                 in.data, in.count, in.type, from.peer, from.tag,
                                 c.handle(), &receipt.status);
-    Finish(c, expected, from, inward, in, receipt);
+    Finish(c, expected, from, inward, in, receipt, posted);
     return;
   }
   // The watchdog must know which half of a long one is still under way.
@@ -108,7 +112,7 @@ void Sendrecv(const Call& c, Text second_signature, int64_t second_digest) {
     if (received) continue;
     receipt.code = mpi.Test(&receive, &received, &receipt.status);
     if (!received && receipt.code == 0) continue;
-    Finish(c, expected, from, inward, in, receipt);
+    Finish(c, expected, from, inward, in, receipt, posted);
     receiving.End();
   }
 }

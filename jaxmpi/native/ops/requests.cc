@@ -1,6 +1,7 @@
 #include "ops/requests.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -49,7 +50,7 @@ std::mutex mutex;
 auto& requests = *new std::map<int32_t, Request>;
 // The receives that are yet to get their labels, in the order posted.
 auto& unlabelled = *new std::map<uint64_t, Request*>;
-uint64_t posted = 0;
+std::atomic<uint64_t> posted = 0;
 
 Request Prepare(const Call& c, Channel channel, bool incoming) {
   // A peer may block until its derivative is taken in, while we are elsewhere.
@@ -112,7 +113,8 @@ bool LabelEarlier(const Call& c, uint64_t order, int source, int tag) {
     if (status.source() != source || status.tag() != tag) continue;
     // One of the wrong length may have no label, and fails when waited for.
     if (request.receipt.code == 0 && status.bytes() == request.bytes) {
-      if (!(request.label = TakeLabel(c, source, tag))) return false;
+      request.label = TakeLabel(c, source, tag);
+      if (!request.label) return false;
     }
     unlabelled.erase(entry);
   }
@@ -121,13 +123,18 @@ bool LabelEarlier(const Call& c, uint64_t order, int source, int tag) {
 
 }  // namespace
 
-uint64_t LabelInOrder(const Call& c, const Envelope& matched) {
+uint64_t RequestsPosted() { return posted; }
+
+uint64_t LabelInOrder(const Call& c, const Envelope& matched,
+                      uint64_t posted_before) {
   std::optional<uint64_t> label;
   Poll(mutex, [&] {
-    return LabelEarlier(c, UINT64_MAX, matched.peer, matched.tag) &&
-           (label = TakeLabel(c, matched.peer, matched.tag));
+    if (LabelEarlier(c, posted_before + 1, matched.peer, matched.tag)) {
+      label = TakeLabel(c, matched.peer, matched.tag);
+    }
+    return label.has_value();
   });
-  return *label;
+  return label.value_or(0);
 }
 
 void Isend(const Call& c, Channel channel) {

@@ -14,9 +14,13 @@
 
 namespace jaxmpi {
 
+uint64_t RequestsPosted();
+
 // Waits for the label of a message that has arrived. Labels come in the order
-// of their messages, so requests that matched before it first get theirs.
-uint64_t LabelInOrder(const Call& call, const Envelope& matched);
+// of their messages, so the requests that were posted before its receive first
+// get theirs.
+uint64_t LabelInOrder(const Call& call, const Envelope& matched,
+                      uint64_t posted_before);
 
 bool HasRequests(const Communicator& comm);
 
