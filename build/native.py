@@ -53,8 +53,11 @@ SANITIZERS = {
   "thread": Sanitizer(
     ("-fsanitize=thread",),
     "libtsan.so",
-    # It cannot see how XLA and MPI synchronize, as they are not instrumented.
-    {"TSAN_OPTIONS": "halt_on_error=1 ignore_noninstrumented_modules=1"},
+    {
+      # It cannot see how XLA and MPI synchronize: they are not instrumented.
+      "TSAN_OPTIONS": "halt_on_error=1 ignore_noninstrumented_modules=1",
+      "UCX_MEM_EVENTS": "no",  # Its hooks on mmap crash beside the sanitizer's.
+    },
   ),
 }
 
