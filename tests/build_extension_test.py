@@ -80,7 +80,7 @@ class LayersTest(ExtensionTestCase, parameterized.TestCase):
     ("core/call.cc", "checks/watchdog", "may include only from mpi, core"),
     ("ops/uneven.cc", "xla/ffi/api/ffi", "may include only from"),
     ("core/call.cc", "core/../ops/requests", "may include only from"),
-    ("shadow/queues.cc", "shadow/progress", "include each other: shadow/"),
+    ("shadow/outbox.cc", "shadow/progress", "include each other: shadow/"),
     ("loose.cc", "core/call", "must be in one of"),
   )
   def test_refuses(self, file, header, message):

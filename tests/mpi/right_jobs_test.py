@@ -73,6 +73,14 @@ JOBS = {
       for thread in threads[:: 1 - 2 * rank]: thread.start()
       for thread in threads: thread.join()
     """,
+  "threads_whose_first_calls_are_alike": """
+    def work(tag):
+      time.sleep(0.5 * (tag != rank))
+      assert jaxmpi.sendrecv(1, 1, peer, peer, sendtag=tag, recvtag=tag) == 1
+    threads = [threading.Thread(target=work, args=[tag]) for tag in (0, 1)]
+    for thread in threads: thread.start()
+    for thread in threads: thread.join()
+    """,
   "free_while_a_thread_waits_for_what_follows": """
     comm, x = world.Dup(), jnp.zeros((300, 300))
     @jax.jit

@@ -23,6 +23,7 @@ from jaxmpi._runtime import (
   mpi4py_calls,
   queued,
   settings,
+  threads,
   world,
 )
 from jaxmpi._transforms import jacobians, transposition
@@ -44,6 +45,7 @@ def start() -> None:
   communicators.release_at_finalize()
   hashing.install()
   mpi4py_calls.install()
+  threads.keep_apart()
 
   # JAX then takes the user's line, and not one of ours, as a call's source.
   source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)

@@ -16,6 +16,7 @@ if not hasattr(ad, "linear_map_hooks"):
 
 from jax._src import effects
 from jax._src.ad_checkpoint import remat_p
+from jax._src.config import int_state
 from jax._src.core import Primitive, Trace, positional_effects, trace_ctx
 from jax._src.dispatch import runtime_tokens, simple_impl
 from jax._src.dtypes import itemsize_bits
@@ -57,6 +58,7 @@ __all__ = [
   "has_transpose",
   "always_active",
   "batch_jaxpr2",
+  "int_state",
   "is_eager",
   "itemsize_bits",
   "lower_reshape",
