@@ -116,7 +116,7 @@ using Deleter = int (*)(uintptr_t comm, int key, void*, void*);
   X(FLOAT) X(DOUBLE) X(C_FLOAT_COMPLEX) X(C_DOUBLE_COMPLEX)
 #define JAXMPI_INTEGERS(X)                                                    \
   X(ANY_SOURCE) X(ANY_TAG) X(PROC_NULL) X(UNDEFINED) X(ERR_TRUNCATE)          \
-  X(world_rank) X(world_size) X(max_tag) X(handle_bytes)                      \
+  X(world_rank) X(world_size) X(max_tag) X(handle_bytes) X(overruns)          \
   X(status_bytes) X(status_source_word) X(status_tag_word)
 // clang-format on
 

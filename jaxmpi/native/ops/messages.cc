@@ -72,6 +72,8 @@ void Recv(const Call& c, Channel channel, bool last) {
     Receipt receipt;
     uint64_t posted = RequestsPosted();
     Awaiting awaiting(c.receiving, from.peer, from.tag);
+    while (!MayReceive(c, c.signature, from, wrapping, c.out().bytes())) {
+    }
     receipt.code = mpi.Recv(parcel.data, parcel.count, parcel.type, from.peer,
                             from.tag, c.handle(), &receipt.status);
     Finish(c, c.signature, from, wrapping, parcel, receipt, posted);
@@ -92,7 +94,8 @@ void Sendrecv(const Call& c, Text second_signature, int64_t second_digest) {
   uint64_t posted = RequestsPosted();
   Awaiting sending(c.sending, to.peer, to.tag);
   Awaiting receiving(c.receiving, from.peer, from.tag);
-  if (std::max(c.in().bytes(), c.out().bytes()) < kLongTransferBytes) {
+  if (!mpi.overruns &&
+      std::max(c.in().bytes(), c.out().bytes()) < kLongTransferBytes) {
     receipt.code = mpi.Sendrecv(out.data, out.count, out.type, to.peer, to.tag,
                                 in.data, in.count, in.type, from.peer, from.tag,
                                 c.handle(), &receipt.status);
@@ -101,15 +104,19 @@ void Sendrecv(const Call& c, Text second_signature, int64_t second_digest) {
   }
   // The watchdog must know which half of a long one is still under way.
   Handle receive, send;
-  c.Check(mpi.Irecv(in.data, in.count, in.type, from.peer, from.tag, c.handle(),
-                    &receive));
   c.Check(mpi.Isend(out.data, out.count, out.type, to.peer, to.tag, c.handle(),
                     &send));
+  bool listening = false;
   for (int sent = 0, received = 0; !sent || !received;) {
+    if (!listening && MayReceive(c, expected, from, inward, c.out().bytes())) {
+      c.Check(mpi.Irecv(in.data, in.count, in.type, from.peer, from.tag,
+                        c.handle(), &receive));
+      listening = true;
+    }
     Status ignored;
     if (!sent) c.Check(mpi.Test(&send, &sent, &ignored));
     if (sent) sending.End();
-    if (received) continue;
+    if (received || !listening) continue;
     receipt.code = mpi.Test(&receive, &received, &receipt.status);
     if (!received && receipt.code == 0) continue;
     Finish(c, expected, from, inward, in, receipt, posted);

@@ -139,6 +139,23 @@ Envelope Accept(const Call& c, const Signature& expected, Envelope from,
   return from;
 }
 
+bool MayReceive(const Call& c, const Signature& expected, const Envelope& from,
+                Wrapping wrapping, int64_t bytes) {
+  if (!mpi.overruns || from.peer == mpi.PROC_NULL) return true;
+  int found = 0;
+  Receipt receipt;
+  Status& status = receipt.status;
+  c.Check(mpi.Iprobe(from.peer, from.tag, c.handle(), &found, &status));
+  int64_t room = bytes + std::ssize(Prefix(wrapping, receipt.stamp));
+  if (!found || status.bytes() <= room) return found;
+  std::vector<char> whole(std::max<size_t>(status.bytes(), sizeof(Stamp)));
+  Extent extent(c, {whole.data(), status.bytes(), 1, mpi.BYTE});
+  c.Check(mpi.Recv(whole.data(), extent.count, extent.type, status.source(),
+                   status.tag(), c.handle(), &status));
+  std::memcpy(&receipt.stamp, whole.data(), sizeof(Stamp));
+  FailInLength(c, expected, status.source(), bytes, wrapping, receipt);
+}
+
 std::optional<uint64_t> TakeLabel(const Call& c, int source, int tag) {
   int found = 0;
   Handle handle;

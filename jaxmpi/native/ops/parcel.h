@@ -78,6 +78,12 @@ struct Receipt {
 Envelope Accept(const Call& call, const Signature& expected, Envelope from,
                 Wrapping wrapping, int64_t bytes, Receipt& receipt);
 
+// Whether a receive of `bytes` may be posted yet. Open MPI 5.0 writes all of a
+// long message past the end of a short buffer before it reports the truncation.
+// So there this waits for the message, and fails if it is too long.
+bool MayReceive(const Call& call, const Signature& expected,
+                const Envelope& from, Wrapping wrapping, int64_t bytes);
+
 // The next label from there, if it has come.
 std::optional<uint64_t> TakeLabel(const Call& call, int source, int tag);
 

@@ -96,6 +96,7 @@ def _constants(world: MPI.Intracomm) -> dict[str, Any]:
     "world_size": world.size,
     "max_tag": max_tag,
     "handle_bytes": MPI._sizeof(MPI.Comm),
+    "overruns": MPI.get_vendor()[0] == "Open MPI",  # See native/ops/parcel.h.
     "status_bytes": MPI._sizeof(MPI.Status),
     "status_source_word": words.index(status.source),
     "status_tag_word": words.index(status.tag),
