@@ -29,8 +29,8 @@ class RandomProgramsTest(jtu.JaxTestCase):
   @hypothesis.given(programs.cases())
   def test_values_and_calls(self, case):
     f = plain = programs.on_jax(case)
-    twin, primal_calls = programs.on_numpy(case)
-    calls = primal_calls
+    twin, events = programs.on_numpy(case)
+    calls = primal_calls = [e for e in events if not e.startswith("io")]
     for name in case.transforms:
       with_jax, with_numpy, with_calls = programs.TRANSFORMS[name]
       f = functools.partial(with_jax, f)
@@ -38,9 +38,12 @@ class RandomProgramsTest(jtu.JaxTestCase):
       calls = with_calls(calls)
 
     toy_ops.take_log()
+    programs.IO_LOG.clear()
     y = f(programs.X)
     log = toy_ops.take_log(y).split()
     np.testing.assert_allclose(y, twin(programs.X), rtol=1e-5, atol=1e-5)
+
+    self.assertEqual(programs.IO_LOG, [e for e in events if e.startswith("io")])
 
     options, _ = programs.CARRIERS[case.carrier]
     if options.get("active"):
@@ -53,7 +56,7 @@ class RandomProgramsTest(jtu.JaxTestCase):
     jax.clear_caches()
 
   def check_dot_product(self, f, text):
-    if "custom_vjp" not in text:  # which has no forward mode
+    if "custom_vjp" not in text:  # Its effects have no forward mode.
       u, v = programs.X, programs.V
       pushed, (pulled,) = jax.jit(
         lambda x: (jax.jvp(f, (x,), (u,))[1], jax.vjp(f, x)[1](v))

@@ -1,12 +1,13 @@
 """Random programs with tokens and effects, and what they should do.
 
-A program is a tree of statements over three float registers, an integer and a
-token. `on_jax` runs it with JAX's control flow and `toy_ops`; `on_numpy` runs
+A program is a tree of statements over three float registers, an integer, a Ref
+and a token. `on_jax` runs it with JAX's control flow and `toy_ops`; `on_numpy` runs
 it with Python's. Each transformation has a twin that works by finite
 differences, and a statement of what it does to the log of calls.
 """
 
 import dataclasses
+import functools
 import itertools
 
 import jax
@@ -15,6 +16,7 @@ import numpy as np
 import toy_ops
 from hypothesis import strategies as st
 from jax import lax
+from jax.experimental import io_callback
 
 X = np.array([0.3, -0.7, 0.5])
 V = np.array([0.9, 0.4, -0.6])
@@ -38,6 +40,42 @@ PURE = {
   "sum": lambda np, a, b, n: np.cos(a + b),
   "count": lambda np, a, b, n: a / np.asarray(1 + n % 3, float),
 }
+
+
+def _scratch(a, b, n):
+  ref = jax.new_ref(jnp.zeros(3))
+  ref[...] = a
+  ref[...] *= b
+  return ref[...]
+
+
+def _capturing(kind, a, b, n):
+  """Each rule captures a traced value, whose variable then changes."""
+  for scale in (1.0 + n % 2, 0.5):
+    if kind == "jvp":
+      f = jax.custom_jvp(lambda x: scale * jnp.sin(x))
+      f.defjvp(lambda p, t: (scale * jnp.sin(*p), scale * jnp.cos(*p) * t[0]))
+    else:
+      f = jax.custom_vjp(lambda x: scale * jnp.sin(x))
+      f.defvjp(
+        lambda x: (scale * jnp.sin(x), x),
+        lambda x, ct: (scale * jnp.cos(x) * ct,),
+      )
+    a = f(a)
+  return a
+
+
+# Statements that JAX runs in another way.
+STAGED = {
+  "scratch": _scratch,
+  "capturing_jvp": functools.partial(_capturing, "jvp"),
+  "capturing_vjp": functools.partial(_capturing, "vjp"),
+}
+PURE["scratch"] = lambda np, a, b, n: a * b
+PURE["capturing_jvp"] = PURE["capturing_vjp"] = lambda np, a, b, n: (
+  np.sin((1 + n % 2) * np.sin(a)) / 2
+)
+IO_LOG = []
 RULES = {
   "call": lambda op: op,
   "custom_jvp": toy_ops.with_custom_jvp,
@@ -69,21 +107,30 @@ def cases(draw):
     calls.append("custom_vjp")
   if set(derivatives) <= {"jvp"}:
     blocks.append("while")
+  carrier = draw(st.sampled_from(list(CARRIERS)))
+  blocks += ["pure_while", "batched_cond"]
   register, numbers = st.integers(0, 2), itertools.count()
 
-  def statements(depth):
-    return [statement(depth) for _ in range(draw(st.integers(1, 3)))]
+  def statements(depth, *groups):
+    return [statement(depth, *groups) for _ in range(draw(st.integers(1, 3)))]
 
-  def statement(depth):
-    group = draw(st.sampled_from([*[blocks] * depth, calls, calls, list(PURE)]))
+  def statement(depth, calls, others):
+    groups = [*[blocks] * depth, calls, calls, list(PURE), others]
+    group = draw(st.sampled_from([group for group in groups if group]))
     kind = draw(st.sampled_from(group))
     if group is not blocks:
       return kind, draw(register), draw(register), f"op{next(numbers)}"
-    other = statements(0) if kind in ("cond", "switch") else []
-    return kind, statements(depth - 1), other, None
+    if kind in ("vmap", "batched_cond"):
+      others = ["io"]  # Rows cannot share the Ref.
+    if kind == "pure_while" or (
+      kind == "batched_cond" and carrier != "ordered"
+    ):
+      calls = []
+    two = kind in ("cond", "switch", "batched_cond")
+    other = statements(0, calls, others) if two else []
+    return kind, statements(depth - 1, calls, others), other, None
 
-  program = statements(3)
-  return Case(program, draw(st.sampled_from(list(CARRIERS))), transforms)
+  return Case(statements(3, calls, ["swap", "add", "io"]), carrier, transforms)
 
 
 def _assign(floats, index, value):
@@ -91,6 +138,7 @@ def _assign(floats, index, value):
 
 
 def _interpret(program, floats, n, log):
+  """The Ref is a fourth register."""
   for kind, a, b, label in program:
     if kind in PURE:
       floats = _assign(floats, a, PURE[kind](np, floats[b], floats[a], n))
@@ -98,6 +146,12 @@ def _interpret(program, floats, n, log):
     elif kind in RULES:
       floats = _assign(floats, a, toy_ops.MATRIX @ floats[b])
       log.append(label)
+    elif kind == "io":
+      log.append(f"io {label}")
+    elif kind == "swap":
+      floats = _assign(_assign(floats, 3, np.sin(floats[b])), a, floats[3])
+    elif kind == "add":
+      floats = _assign(floats, 3, floats[3] + floats[b])
     elif kind == "closure_scan":
       start = floats[0]
       for _ in range(2):
@@ -106,6 +160,8 @@ def _interpret(program, floats, n, log):
       bodies = {
         "scan": [a, a],
         "while": [a, a],
+        "pure_while": [a] * (1 + n % 2),
+        "batched_cond": [a, b],
         "cond": [[b, a][n % 2]],
         "switch": [[a, b, []][n % 3]],
       }.get(kind, [a])
@@ -114,16 +170,17 @@ def _interpret(program, floats, n, log):
   return floats, n
 
 
-def _stage(program, state, options):
+def _stage(program, state, options, ref):
   """`state` is the floats, the integer and a token or None."""
 
   def run(body):
-    return lambda state: _stage(body, state, options)
+    return lambda state: _stage(body, state, options, ref)
 
   for kind, a, b, label in program:
     floats, n, token = state
     if kind in PURE:
-      value = PURE[kind](jnp, floats[b], floats[a], n)
+      compute = STAGED.get(kind, functools.partial(PURE[kind], jnp))
+      value = compute(floats[b], floats[a], n)
       state = _assign(floats, a, value), n + 1, token
     elif kind in RULES:
       op = RULES[kind](toy_ops.Op(label, **options))
@@ -131,6 +188,14 @@ def _stage(program, state, options):
         op(floats[b], token) if token is not None else (op(floats[b]), None)
       )
       state = _assign(floats, a, y), n, token
+    elif kind == "io":
+      note = functools.partial(IO_LOG.append, f"io {label}")
+      io_callback(note, None, ordered=True)
+    elif kind == "swap":
+      old = jax.ref.swap(ref, ..., jnp.sin(floats[b]))
+      state = _assign(floats, a, old), n, token
+    elif kind == "add":
+      ref[...] += floats[b]
     else:
       state = _BLOCKS[kind](run(a), run(b), state)
   return state
@@ -155,7 +220,30 @@ def _vmap(f, _, state):
   return jax.tree.map(lambda x: x.mean(0), rows), *rest
 
 
+def _pure_while(f, _, state):
+  """Its length is traced, and it does not take the token."""
+  floats, n, token = state
+  steps = lax.optimization_barrier(1 + n % 2)
+  floats, n, _ = lax.while_loop(
+    lambda c: c[0] < steps,
+    lambda c: (c[0] + 1, f(c[1])),
+    (0, (floats, n, None)),
+  )[1]
+  return floats, n, token
+
+
+def _batched_cond(f, g, state):
+  """Twice, two rows take a branch or skip it. The one that takes it counts."""
+  *state, token = state
+  for row, branch in enumerate([f, g]):
+    choose = lambda i: lax.cond(i == row, branch, lambda s: s, (*state, None))
+    state = jax.tree.map(lambda x: x[row], jax.vmap(choose)(jnp.arange(2)))[:2]
+  return *state, token
+
+
 _BLOCKS = {
+  "pure_while": _pure_while,
+  "batched_cond": _batched_cond,
   "vmap": _vmap,
   "jit": lambda f, _, s: jax.jit(f)(s),
   "remat": lambda f, _, s: jax.checkpoint(f)(s),
@@ -179,9 +267,9 @@ def on_numpy(case):
 
   def f(x, log=None):
     floats, _ = _interpret(
-      case.program, _start(np, x), 0, [] if log is None else log
+      case.program, (*_start(np, x), x / 2), 0, [] if log is None else log
     )
-    return floats[0] * np.cos(floats[1])
+    return floats[0] * np.cos(floats[1]) + floats[3]
 
   calls = []
   f(X, calls)
@@ -193,10 +281,9 @@ def on_jax(case):
 
   def f(x):
     token = lax.create_token() if threaded else None
-    floats, _, _ = _stage(
-      case.program, (_start(jnp, x), jnp.int32(0), token), options
-    )
-    return floats[0] * jnp.cos(floats[1])
+    ref, state = jax.new_ref(x / 2), (_start(jnp, x), jnp.int32(0), token)
+    floats, _, _ = _stage(case.program, state, options, ref)
+    return floats[0] * jnp.cos(floats[1]) + ref[...]
 
   return f
 

@@ -442,6 +442,30 @@ def custom_vmap_in_forward_mode():
   return lambda: (push(X), rows(X))
 
 
+@program
+def rule_that_captures_a_live_tracer():
+  def f(x, s):
+    scale = jax.custom_vjp(lambda x: s * x)
+    scale.defvjp(lambda x: (s * x, None), lambda _, ct: (s * ct,))
+    shift = jax.custom_jvp(lambda x: x + 1)
+    shift.defjvp(lambda p, t: (p[0] + 1, s * t[0]))
+    return steps(lambda x: shift(scale(x)), x).sum()
+
+  calls = jax.jit(f), jax.jit(jax.grad(f)), jax.grad(f)
+  return lambda: [call(X, 2.0) for call in calls]
+
+
+@program
+def refs_that_checkpoint_and_loops_already_allowed():
+  def f(x):
+    state = jax.new_ref(x)
+    state[...] *= x
+    return state[...]
+
+  forward = lambda x: jax.jvp(lambda x: steps(f, x), (x,), (x,))
+  return lambda: (gradient(jax.checkpoint(f))(X), forward(X))
+
+
 # Always-active operations
 
 

@@ -19,6 +19,7 @@ SMALL = {
   "heat_inversion": ["--size=9", "--iterations=8"],
   "distributed_fft": ["--size=8", "--iterations=3"],
   "conjugate_gradients": ["--size=5"],
+  "adaptive_steps": ["--size=21"],
   "data_parallel": ["--size=9", "--iterations=3"],
   "pipeline": ["--size=3", "--iterations=3"],
 }
@@ -66,6 +67,9 @@ class ExamplesTest(RankTest):
 
   def test_conjugate_gradients(self):
     self.output("conjugate_gradients")
+
+  def test_adaptive_steps(self):
+    self.output("adaptive_steps")
 
   def test_data_parallel(self):
     self.assertImproves(self.output("data_parallel"))

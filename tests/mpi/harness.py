@@ -100,6 +100,22 @@ class RankTest(parameterized.TestCase):
     want |= {key: want[key][rank] for key in want if key != "jvp"}
     self.assertClose(got, want)
 
+  def assertPartOfWhole(self, f, twin, whole, mine):
+    """Checks `f(whole[mine])` against `twin(whole)`, under transformations."""
+    loss = lambda f: lambda x: jax.numpy.sin(f(x) + rank).sum()
+
+    def derivatives(f, checkpoint, x, v):
+      batch = jax.vmap(f)(jax.numpy.stack([x, v]))
+      second = jax.jvp(jax.grad(loss(checkpoint(f))), (x,), (v,))
+      return [batch, jax.jvp(f, (x,), (v,))], [jax.grad(loss(f))(x), *second]
+
+    run = jax.jit(derivatives, static_argnums=(0, 1))
+    v = random(*whole.shape, seed=1)
+    got = jax.device_get(run(f, jaxmpi.checkpoint, whole[mine], v[mine]))
+    values, gradients = run(twin, jax.checkpoint, whole, v)
+    sums = MPI.COMM_WORLD.allreduce(np.array(gradients))
+    self.assertClose(got, (values, [total[mine] for total in sums]))
+
 
 def random(*shape, seed=0):
   """The same numbers on every rank."""

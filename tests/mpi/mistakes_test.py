@@ -108,6 +108,70 @@ MISTAKES = {
     "jaxmpi.recv(1.0, 0) if rank else jaxmpi.send(jnp.ones(9999), 1)",
     r"expected: float32\[]\n  sent: float32\[9999]",
   ),
+  "loops_of_different_lengths": (
+    2,
+    """
+    def step(_, x):
+      for _ in range(1 + rank):
+        x = jaxmpi.sendrecv(x, x, peer, peer)
+      return x
+    f = lambda x, n: jax.lax.fori_loop(0, n, step, x)
+    jax.jit(jax.grad(jaxmpi.checkpoint(f)))(1.0, 4 - 2 * rank)
+    """,
+    "a shared value differs.*\n.*the number of steps of a while_loop",
+  ),
+  "message_into_a_loop": (
+    2,
+    """
+    def f(x, n):
+      jaxmpi.send(x, peer)
+      step = lambda _, x: jaxmpi.sendrecv(x, x, peer, peer)
+      return jaxmpi.recv(x, peer) + jax.lax.fori_loop(0, n, step, x)
+    jax.jit(jax.grad(jaxmpi.checkpoint(f)))(1.0, 3)
+    """,
+    r"expected: .*inside a while_loop\n  sent: .*differentiation\n",
+  ),
+  "wildcard_in_a_loop": (
+    2,
+    """
+    step = lambda _, x: jaxmpi.sendrecv(x, x, MPI.ANY_SOURCE, peer)
+    f = lambda x, n: jax.lax.fori_loop(0, n, step, x)
+    jax.jit(jax.grad(jaxmpi.checkpoint(f)))(1.0, 3)
+    """,
+    "cannot replay a receive from ANY_SOURCE",
+  ),
+  "grids_that_differ": (
+    2,
+    "jaxmpi.Grid((8,), periodic=rank == 1).pad(jnp.ones(4))",
+    r"rank 1: Grid.pad\(float32\[8], width=\(1,\)\), on Grid\(\(8,\), periodic",
+  ),
+  "plans_that_differ": (
+    2,
+    """
+    plans = [jaxmpi.Ghosts([2 * rank, 2 * rank + 1], [i]) for i in (0, 1)]
+    plans[rank].gather(jnp.ones(2))
+    """,
+    r"rank 1: Ghosts.gather\(float32\[]\), by plan",
+  ),
+  "rows_beyond_capacity": (
+    2,
+    "jaxmpi.route(jnp.ones(3), [1, 1, 1], capacity=4)",
+    "route on rank 1: its capacity is 4 rows, but a capacity of 6 is needed",
+  ),
+  "route_to_no_rank": (
+    2,
+    "jaxmpi.route(jnp.ones(2), [0, 2], capacity=4)",
+    "expected dest from 0 to 1, or PROC_NULL, but found 2 in row 1",
+  ),
+  "gradient_at_one_end_of_an_empty_message": (
+    2,
+    """
+    send = lambda x: jaxmpi.send(x[:0], 1, comm=world) or x.sum()
+    x = jnp.ones(1)
+    jaxmpi.recv(x[:0], 0, comm=world) if rank else jax.grad(send)(x)
+    """,
+    "recv on rank 1: (?s:.*)under differentiation",
+  ),
   "gradient_at_one_end": (
     2,
     """

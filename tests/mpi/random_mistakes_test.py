@@ -82,7 +82,11 @@ def kinds(step, r):
   """The mistakes that rank `r` can make in this step."""
   found = ["dtype", "shape", "tree", "comm"]
   if isinstance(step, Collective):
+    if step.name == "sendrecv" and step.root == 0:
+      return []  # A rank that sends to itself may do so in any way.
     found += ["vmap", "stop_gradient", "omitted"]
+    if step.name == "ghosts":  # Its plan is on one communicator.
+      return [kind for kind in found if kind != "comm"]
     found += ["counts"] * (step.name in UNEVEN)
     found += ["op"] * (step.name in REDUCTIONS)
     found += ["kind"] * (step.name not in ("scan", "sendrecv"))
@@ -103,6 +107,7 @@ def spoilt_programs(draw, ranks):
     for r in range(ranks)
     for kind in kinds(step, r)
   ]
+  hypothesis.assume(choices)
   kind = random.choice(sorted({mistake.kind for mistake in choices}))
   return program, random.choice([m for m in choices if m.kind == kind])
 

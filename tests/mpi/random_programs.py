@@ -19,6 +19,7 @@ LARGE = 1 << 14  # Copies of an operand that MPI will not buffer.
 REDUCTIONS = ("allreduce", "reduce", "reduce_scatter", "scan")
 MOVES = ("bcast", "gather", "scatter", "allgather", "alltoall", "sendrecv")
 UNEVEN = ("allgatherv", "gatherv", "scatterv", "alltoallv")
+DOMAINS = ("halo", "ghosts", "route")
 WRAPPERS = {
   "plain": lambda f: f,
   "jit": jax.jit,
@@ -84,7 +85,7 @@ def programs(size, modes=("nonlinear", "nonlinear", "vjp", "linear_transpose")):
   each = lambda values: st.lists(values, min_size=size, max_size=size)
   collective = st.builds(
     Collective,
-    st.sampled_from(REDUCTIONS + MOVES + UNEVEN),
+    st.sampled_from(REDUCTIONS + MOVES + UNEVEN + DOMAINS),
     st.sampled_from(list(COMBINE)),
     ranks,
     each(each(st.integers(0, 3))),
@@ -161,6 +162,9 @@ def operand(program, step, r, x):
     "gatherv": counts[r],
     "scatterv": sum(counts) if r == step.root else counts[r],
     "alltoallv": sum(step.counts[r]),
+    "halo": 1,
+    "ghosts": 2,
+    "route": counts[r],
   }.get(step.name)
   return x if rows is None else spread(x, rows)
 
@@ -175,10 +179,38 @@ def array_in(result):
   return y.astype(float).ravel()
 
 
-def call(program, step, spoil, x):
+def needed(step, r):
+  """The rows that rank `r` reads, where each rank owns two."""
+  return [(r + i + n) % (2 * size) for i, n in enumerate(step.counts[r]) if n]
+
+
+def dests(step, r):
+  ranks = (np.arange(step.counts[0][r]) + r + step.root) % (size + 1)
+  return np.where(ranks < size, ranks, MPI.PROC_NULL)
+
+
+def domain_function(step):
+  """Making a plan is collective, so all ranks do it while they trace `run`."""
+  comm = communicators()[step.comm]
+  if step.name == "halo":
+    periodic = step.root == 0, True
+    return jaxmpi.Grid(
+      (size, 4), periodic=periodic, dims=(size, 1), comm=comm, axes=(0, 1)
+    ).pad
+  if step.name == "ghosts":
+    return jaxmpi.Ghosts([2 * rank, 2 * rank + 1], needed(step, rank)).gather
+  if step.name == "route":
+    return lambda y: jaxmpi.route(
+      y, dests(step, rank), capacity=2 * size, comm=comm
+    )[0]
+
+
+def call(program, step, spoil, function, x):
   y, counts = operand(program, step, rank, x), step.counts[0]
   op, comm = getattr(MPI, step.op), communicators()[step.comm]
-  if step.name == "sendrecv":
+  if function:
+    y = array_in(spoil(function)(y))
+  elif step.name == "sendrecv":
     peers = (rank - step.root) % size, (rank + step.root) % size
     options = {"sendtag": 2, "recvtag": 2, "comm": comm}
     exchange = spoil(lambda y: jaxmpi.sendrecv(y, y, *peers, **options))
@@ -234,7 +266,9 @@ def run(program, x, spoil=unspoilt):
   for i, step in enumerate(program.steps):
     spoil_step = functools.partial(spoil, i)
     if isinstance(step, Collective):
-      f = functools.partial(call, program, step, spoil_step)
+      f = functools.partial(
+        call, program, step, spoil_step, domain_function(step)
+      )
       f = jaxmpi.checkpoint(f) if step.replayed else f
       x = WRAPPERS[step.wrappers[rank]](f)(x)
     elif rank in (step.source, step.dest):
@@ -273,6 +307,18 @@ def twin_result(step, ys, r):
       return ys[r - step.root]
     case "scatterv":
       return cut(step.root, step.counts[0])
+    case "halo":
+      rows = np.pad(
+        np.concatenate(ys),
+        [(1, 1), (0, 0)],
+        "constant" if step.root else "wrap",
+      )
+      return np.pad(rows[r : r + 3], [(0, 0), (1, 1)], "wrap")
+    case "ghosts":
+      return np.concatenate(ys)[needed(step, r)]
+    case "route":
+      rows = np.concatenate([y[dests(step, s) == r] for s, y in enumerate(ys)])
+      return np.pad(rows, [(0, 2 * size - len(rows)), (0, 0)])
     case "alltoallv":
       return np.concatenate([cut(*pair) for pair in enumerate(step.counts)])
 

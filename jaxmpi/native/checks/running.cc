@@ -104,7 +104,10 @@ void ForEachCall(const std::function<void(const Call&, Running&)>& visit) {
 }
 
 std::string DescribeWait(const Call& call) {
-  if (call.kind != Call::kMessage) return "all ranks";
+  if (call.kind != Call::kMessage) {
+    int rank = call.receiving.load().rank;
+    return rank == Peer::kNone ? "all ranks" : "peer " + std::to_string(rank);
+  }
   std::string text;
   for (Peer peer : {call.sending.load(), call.receiving.load()}) {
     if (peer.rank == Peer::kNone || peer.rank == mpi.PROC_NULL) continue;

@@ -32,7 +32,13 @@ void CheckOutgoing(const Call& c, const Envelope& to) {
 }
 
 void CheckIncoming(const Call& c, const Envelope& from) {
-  if (from.peer != mpi.ANY_SOURCE) CheckPeer(c, "source", from.peer);
+  if (from.peer != mpi.ANY_SOURCE) {
+    CheckPeer(c, "source", from.peer);
+  } else if (c.role == Role::kReplay) {
+    c.Fail(
+        "a while_loop cannot replay a receive from ANY_SOURCE, which might "
+        "match another message this time. Name the source, or use lax.scan");
+  }
   if (from.tag != mpi.ANY_TAG) CheckTag(c, from.tag);
 }
 

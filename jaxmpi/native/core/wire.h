@@ -47,6 +47,7 @@ struct Form {
   int64_t collective;
   int64_t follows;
   int64_t numbered;
+  int64_t sends_flags;
 };
 
 }  // namespace jaxmpi

@@ -85,4 +85,14 @@ void Unmark(const Call& c) {
   });
 }
 
+void PutFlags(const Call& c, const bool* flags, void* to) {
+  std::copy_n(flags, c.leaves.size(), static_cast<bool*>(to));
+}
+
+void HearFlags(const Call& c, const void* from) {
+  for (size_t leaf = 0; leaf < c.leaves.size(); ++leaf) {
+    c.heard[leaf] |= static_cast<const char*>(from)[leaf] != 0;
+  }
+}
+
 }  // namespace jaxmpi

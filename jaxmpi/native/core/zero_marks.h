@@ -32,6 +32,11 @@ void GiveZeros(const Call& call);
 // Removes the marks from the result, and sets `call.heard` by them.
 void Unmark(const Call& call);
 
+// An operation that packs its own messages sends the flags themselves, as a
+// byte for each leaf. Outside a backward pass there are none.
+void PutFlags(const Call& call, const bool* flags, void* to);
+void HearFlags(const Call& call, const void* from);
+
 }  // namespace jaxmpi
 
 #endif  // JAXMPI_CORE_ZERO_MARKS_H_

@@ -79,7 +79,7 @@ struct Adapter {
     if (call.number_result) *call.number_result = call.number;
     Watched watched(call);
     if (checking && form.collective) CompareSignatures(call);
-    if (!call.leaves.empty()) {
+    if (!call.leaves.empty() && !form.sends_flags) {
       MarkedOperand marked(call);
       operation(call, parameters...);
       Unmark(call);

@@ -89,7 +89,7 @@ void SetOperands(Call& call, const Form& form, ffi::RemainingArgs operands,
     ffi::AnyBuffer buffer = **results.get<ffi::AnyBuffer>(i);
     if (i < outputs) {
       Array& out = storage.outputs[i] = ToArray(buffer, &storage.no_output);
-      if (Array& in = storage.inputs[0]; out.data == in.data) {
+      if (Array& in = storage.inputs[i]; out.data == in.data) {
         in.row = out.row = out.count;  // One row, which has the user's shape.
       } else {
         AdviseHugePages(out);

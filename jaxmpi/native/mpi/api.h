@@ -103,13 +103,14 @@ using Deleter = int (*)(uintptr_t comm, int key, void*, void*);
   X(Test, Handle*, int*, Status*)                                              \
   X(Type_commit, Handle*)                                                      \
   X(Type_create_hindexed, int, const int*, const intptr_t*, Handle, Handle*)   \
-  X(Type_free, Handle*)
+  X(Type_free, Handle*)                                                        \
+  X(Wait, Handle*, Status*)
 
 // Names in mpi4py.MPI, and in lower case those that _runtime/library.py works
 // out.
 // clang-format off
 #define JAXMPI_HANDLES(X)                                                     \
-  X(COMM_WORLD) X(COMM_SELF) X(shadow) X(labels) X(IN_PLACE)                  \
+  X(COMM_WORLD) X(COMM_SELF) X(shadow) X(labels) X(neighbours) X(IN_PLACE)    \
   X(SUM) X(PROD) X(MAX) X(MIN) X(BAND) X(BOR) X(BXOR)                         \
   X(BYTE) X(INT8_T) X(INT16_T) X(INT32_T) X(INT64_T)                          \
   X(UINT8_T) X(UINT16_T) X(UINT32_T) X(UINT64_T)                              \

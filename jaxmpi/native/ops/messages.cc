@@ -31,7 +31,7 @@ void Finish(const Call& c, const Signature& expected, const Envelope& from,
     RequireDigest(c, expected, matched.peer,
                   LabelInOrder(c, matched, posted_before));
   }
-  FillStatus(from.status, receipt.status);
+  if (c.role != Role::kReplay) FillStatus(from.status, receipt.status);
 }
 
 void EndRun(const Call& c) {

@@ -33,6 +33,10 @@
   X(Alltoallv, Counts sendcounts, Counts recvcounts)        \
   X(Gatherv, int64_t root, Counts counts)                   \
   X(Scatterv, int64_t root, Counts counts)                  \
+  X(Neighbours, Counts outgoing, Counts incoming)           \
+  X(Halo, Counts plan, bool backward)                       \
+  X(CountRoutes, int64_t capacity)                          \
+  X(Route, bool backward)                                   \
   X(Recv, Channel channel, bool last)                       \
   X(Send, Channel channel, bool last, bool detached)        \
   X(Sendrecv, Text second_signature, int64_t second_digest) \

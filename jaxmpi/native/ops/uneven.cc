@@ -1,11 +1,13 @@
 // Collectives that move a different number of rows for each rank.
 
+#include <algorithm>
 #include <vector>
 
 #include "checks/agreement.h"
 #include "checks/tallies.h"
 #include "core/extent.h"
 #include "ops/operations.h"
+#include "ops/round.h"
 
 namespace jaxmpi {
 namespace {
@@ -60,6 +62,30 @@ void Alltoallv(const Call& c, Counts sendcounts, Counts recvcounts) {
                         sent.row.type, c.out().data, received.counts.data(),
                         received.offsets.data(), received.row.type,
                         c.handle()));
+}
+
+void Neighbours(const Call& c, Counts outgoing, Counts incoming) {
+  int64_t row = c.in().row * c.in().width;
+  auto each = [&](Counts messages, char* data, auto f) {
+    for (size_t i = 0; i < messages.size();
+         data += messages[i + 1] * row, i += 2) {
+      f(messages[i], data, messages[i + 1] * row);
+    }
+  };
+  Round round(c);
+  char *own_source = nullptr, *own_target = nullptr;
+  int64_t own_bytes = 0;
+  each(incoming, c.out().data, [&](int rank, char* data, int64_t bytes) {
+    if (rank != c.comm->rank) return round.Receive(rank, data, bytes);
+    own_target = data;
+  });
+  each(outgoing, c.in().data, [&](int rank, char* data, int64_t bytes) {
+    if (rank != c.comm->rank) return round.Send(rank, data, bytes);
+    own_source = data;
+    own_bytes = bytes;
+  });
+  if (own_source && own_target) std::copy_n(own_source, own_bytes, own_target);
+  round.Wait();
 }
 
 }  // namespace jaxmpi

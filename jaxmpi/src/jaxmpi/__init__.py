@@ -20,6 +20,11 @@ from jaxmpi import _once
 
 # isort: split
 from jaxmpi import _startup
+from jaxmpi._domains.ghosts import Ghosts
+from jaxmpi._domains.grid import Grid
+from jaxmpi._domains.route import route
+from jaxmpi._domains.saving import restore, save
+from jaxmpi._domains.specs import Blocks
 from jaxmpi._ops.all_to_all import allgather, alltoall, barrier, reduce_scatter
 from jaxmpi._ops.allreduce import allreduce
 from jaxmpi._ops.linalg import norm, vdot
@@ -29,6 +34,9 @@ from jaxmpi._ops.rooted import bcast, gather, reduce, scatter
 from jaxmpi._ops.scan import scan
 from jaxmpi._ops.shared import from_shared, sum_to_shared
 from jaxmpi._ops.uneven import allgatherv, alltoallv, gatherv, scatterv
+from jaxmpi._partition.gathers import GatherWarning
+from jaxmpi._partition.on_blocks import on_blocks
+from jaxmpi._partition.on_global import on_global
 from jaxmpi._transforms.check_grads import check_grads
 from jaxmpi._transforms.checkpoint import checkpoint
 from jaxmpi._transforms.stop_gradient import stop_gradient
@@ -36,6 +44,10 @@ from jaxmpi._transforms.stop_gradient import stop_gradient
 __version__ = importlib.metadata.version("jaxmpi")
 
 __all__ = [
+  "Blocks",
+  "GatherWarning",
+  "Ghosts",
+  "Grid",
   "Request",
   "allgather",
   "allgatherv",
@@ -52,9 +64,14 @@ __all__ = [
   "irecv",
   "isend",
   "norm",
+  "on_blocks",
+  "on_global",
   "recv",
   "reduce",
   "reduce_scatter",
+  "restore",
+  "route",
+  "save",
   "scan",
   "scatter",
   "scatterv",

@@ -26,7 +26,7 @@ from jaxmpi._runtime import (
   threads,
   world,
 )
-from jaxmpi._transforms import jacobians, transposition
+from jaxmpi._transforms import jacobians, loops, transposition
 
 
 def start() -> None:
@@ -51,6 +51,7 @@ def start() -> None:
   source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
   jax_internals.register_ordered_effect(primitive.MpiEffect)
   rules.register()
+  loops.register()
   lowering.register(signatures.signature, stage_on_cpu=settings.stage)
   ad.linear_map_hooks += [jacobians.hook, transposition.hook]
 

@@ -30,11 +30,15 @@ def signature(
   else:
     arguments += [f"{name}={value!r}" for name, value in agreed.items()]
     parts = [f"{site.name}({', '.join(arguments)})"]
+  if site.context:
+    parts.append(site.context)
   if batch := operand.shape[1:-1]:
     parts.append(f"under vmap of {' by '.join(map(str, batch))}")
   if site.order:
     order = f" of order {site.order}" * (site.order > 1)
     parts.append(f"under differentiation{order}")
+  if site.looped:
+    parts.append("inside a while_loop")
   if site.role != Role.PRIMAL:
     kind = f", as {type(op).__name__}" * (agreed is not None)
     parts.append(f"{_ROLES[site.role]}{kind}")

@@ -76,12 +76,13 @@ def _attributes(
     size=site.comm.size,
     rank=-1 if op.symmetric else site.comm.rank,
     role=site.role,
-    inputs=op.data_operands,
+    inputs=op.data_operands + op.index_operands,
     outputs=op.data_results,
     digest=digest,
     collective=op.collective,
     follows=extras.follows,
     numbered=extras.numbered,
+    sends_flags=op.sends_flags,
   )
   # Without a pytree to describe, a row is one leaf.
   leaves = site.contents.sizes or operands[0].shape[-1:]
@@ -122,20 +123,29 @@ def _direct(
     return rule()(ctx, *args, **attributes)
   # Given a reshaped operand to work on in place, XLA copies it in and out. So
   # it gets the user's shape again, and the reshapes cancel.
-  row_shape = site.contents.row_shape
-  row_shape = x.shape[-1:] if row_shape is None else row_shape
-  aval = x.update(shape=(*x.shape[1:-1], *row_shape))
-  token, y, *more = rule(operand_output_aliases={2: 1})(
+  shapes = op.row_shapes(site.contents)
+  end = 2 + len(shapes)
+  rows = ctx.avals_in[2:end]
+  avals = [
+    x.update(
+      shape=(*x.shape[1:-1], *(x.shape[-1:] if shape is None else shape))
+    )
+    for x, shape in zip(rows, shapes, strict=True)
+  ]
+  reshape = functools.partial(jax_internals.lower_reshape, ctx)
+  token, *results = rule(
+    operand_output_aliases={i: i - 1 for i in range(2, end)}
+  )(
     ctx.replace(
-      avals_in=[*tokens, aval, *ctx.avals_in[3:]],
-      avals_out=[tokens[0], aval, *ctx.avals_out[2:]],
+      avals_in=[*tokens, *avals, *ctx.avals_in[end:]],
+      avals_out=[tokens[0], *avals, *ctx.avals_out[end - 1 :]],
     ),
     *args[:2],
-    jax_internals.lower_reshape(ctx, args[2], aval),
-    *args[3:],
+    *map(reshape, args[2:end], avals),
+    *args[end:],
     **attributes,
   )
-  return [token, jax_internals.lower_reshape(ctx, y, x), *more]
+  return [token, *map(reshape, results, rows), *results[len(rows) :]]
 
 
 def _staged(

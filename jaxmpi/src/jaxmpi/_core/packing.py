@@ -34,11 +34,13 @@ def strong(x: Any) -> Array:
   return lax.convert_element_type(x, x.dtype) if jax.typeof(x).weak_type else x
 
 
-def _is_key(x: Any) -> bool:
+def is_key(x: Any) -> bool:
   return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _describe(paths: Sequence[str], leaves: Sequence[Any], split: bool) -> str:
+def describe(
+  paths: Sequence[str], leaves: Sequence[Any], split: bool = False
+) -> str:
   """The place, dtype and shape of each leaf. If `split`, not its first axis.
 
   The places stand for the tree, whose static data may differ by rank.
@@ -49,6 +51,38 @@ def _describe(paths: Sequence[str], leaves: Sequence[Any], split: bool) -> str:
     if x.dtype != jax.dtypes.float0
   ]
   return re.sub(" at 0x[0-9a-f]+", "", ", ".join(parts)) or "None"
+
+
+class Grouped:
+  """The leaves of `tree`, with the indices of those that have each dtype.
+
+  Attributes:
+    arrays: the leaves, with integers in place of keys.
+    paths: where they lie in the user's pytree, which by default is `tree`.
+  """
+
+  def __init__(self, tree: PyTree, paths: Sequence[str] | None = None) -> None:
+    places, self._tree = jax.tree.flatten_with_path(tree)
+    self.leaves = [leaf for _, leaf in places]
+    self.paths = paths or [jax.tree_util.keystr(path) for path, _ in places]
+    arrays = [jax.random.key_data(x) if is_key(x) else x for x in self.leaves]
+    self.arrays = arrays
+    self.groups: dict[np.dtype, list[int]] = {}
+    for i in sorted(
+      range(len(arrays)),
+      key=lambda i: (has_derivative(arrays[i]), arrays[i].dtype.name),
+    ):
+      self.groups.setdefault(arrays[i].dtype, []).append(i)
+    self.groups.pop(jax.dtypes.float0, None)  # An integer's gradient is empty.
+
+  def rebuild(self, arrays: Sequence[Any]) -> PyTree:
+    leaves = [
+      jax.random.wrap_key_data(y, impl=jax.random.key_impl(x))
+      if is_key(x)
+      else y
+      for x, y in zip(self.leaves, arrays, strict=True)
+    ]
+    return jax.tree.unflatten(self._tree, leaves)
 
 
 class Packed:
@@ -69,26 +103,15 @@ class Packed:
     wire: Callable[[np.dtype], np.dtype] = whole_bytes,
     paths: Sequence[str] | None = None,
   ) -> None:
-    self._leaves, self._tree = jax.tree.flatten(tree)
-    arrays = [jax.random.key_data(x) if _is_key(x) else x for x in self._leaves]
+    self._grouped = grouped = Grouped(tree, paths)
+    arrays = grouped.arrays
     self._shapes = [x.shape[row_count is not None :] for x in arrays]
     self._sizes = [math.prod(shape) for shape in self._shapes]
-    groups: dict[np.dtype, list[int]] = {}
-    for i in sorted(
-      range(len(arrays)),
-      key=lambda i: (has_derivative(arrays[i]), arrays[i].dtype.name),
-    ):
-      groups.setdefault(arrays[i].dtype, []).append(i)
-    groups.pop(jax.dtypes.float0, None)  # An integer's gradient has no data.
-    self._groups = groups
     height = 1 if row_count is None else row_count
+    self.text = describe(grouped.paths, grouped.leaves, row_count is not None)
     self.buffers: list[Array] = []
-    if paths is None:
-      places = jax.tree.leaves_with_path(tree)
-      paths = [jax.tree_util.keystr(path) for path, _ in places]
-    self.text = _describe(paths, self._leaves, split=row_count is not None)
     self.contents: list[Contents] = []
-    for dtype, group in groups.items():
+    for dtype, group in grouped.groups.items():
       leaves = [arrays[i].reshape(height, self._sizes[i]) for i in group]
       self.buffers.append(columns.join(leaves).astype(wire(dtype)))
       sizes = tuple(self._sizes[i] for i in group)
@@ -105,13 +128,11 @@ class Packed:
     lead = () if row_count is None else (row_count,)
     leaves: list[Any] = [
       np.zeros(lead + shape, x.dtype) if x.dtype == jax.dtypes.float0 else None
-      for x, shape in zip(self._leaves, self._shapes, strict=True)
+      for x, shape in zip(self._grouped.leaves, self._shapes, strict=True)
     ]
-    for (dtype, group), y in zip(self._groups.items(), buffers, strict=True):
+    groups = self._grouped.groups
+    for (dtype, group), y in zip(groups.items(), buffers, strict=True):
       y, sizes = y.astype(dtype), [self._sizes[i] for i in group]
       for i, column in zip(group, columns.split(y, sizes), strict=True):
         leaves[i] = column.reshape(lead + self._shapes[i])
-        if _is_key(self._leaves[i]):
-          impl = jax.random.key_impl(self._leaves[i])
-          leaves[i] = jax.random.wrap_key_data(leaves[i], impl=impl)
-    return jax.tree.unflatten(self._tree, leaves)
+    return self._grouped.rebuild(leaves)

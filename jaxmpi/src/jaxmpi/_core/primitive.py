@@ -34,9 +34,9 @@ type RowCounts = tuple[int, int]
 class Operation:
   """A linear map across ranks. Its handler reads its fields by name.
 
-  Its operands are `data_operands` arrays of rows, then any envelopes. Its
-  results are `data_results` arrays of rows, then any envelopes. Either all of
-  its arrays have a derivative, or none has.
+  Its operands are `data_operands` arrays of rows, `index_operands` arrays of
+  rows of integers, and any envelopes. Its results are `data_results` arrays of
+  rows, then any envelopes. All of its data has a derivative, or none has.
   """
 
   in_place: ClassVar[bool] = False  # Where the result has the operand's shape.
@@ -44,6 +44,9 @@ class Operation:
   # no rank can then leave it before all have entered.
   symmetric: ClassVar[bool] = False
   sends: ClassVar[bool] = True  # False if it only looks at its operand.
+  index_operands: ClassVar[int] = 0
+  # Whether its handler sends the flags of a backward pass, in place of marks.
+  sends_flags: ClassVar[bool] = False
 
   def row_counts(self, comm: Communicator) -> RowCounts:
     """How many rows this rank gives, and how many it gets."""
@@ -71,6 +74,10 @@ class Operation:
   @property
   def collective(self) -> bool:
     return self.agreed() is not None
+
+  def row_shapes(self, contents: Contents) -> Sequence[tuple[int, ...] | None]:
+    """The shape that the user's program gives the row of each data operand."""
+    return [contents.row_shape]
 
   def second_contents(self) -> Contents | None:
     """Those of its last array, if they are not the site's."""
@@ -175,6 +182,9 @@ mpi_effect = MpiEffect()
 mpi_p = core.Primitive("mpi")
 mpi_p.multiple_results = True
 jax_internals.simple_impl(mpi_p)
+# The primitives that send messages themselves. Each takes a token first, and has
+# a `site`.
+callers = {mpi_p}
 
 
 def has_derivative(x: Any) -> bool:

@@ -69,7 +69,11 @@ def _transpose(
     for ct in cts[1 : 1 + op.data_results]
   ]
   data: list[Any] = []
-  if has_derivative(given[0]):
+  if has_derivative(given[0]) and op.sends_flags and len(given) > 1:
+    data = _transpose_leaves(
+      op, chain, cts[1 : 1 + len(given)], given, operands
+    )
+  elif has_derivative(given[0]):
     # A mark is -0, which some floats of 8 bits lack.
     if len(given) == 1 and given[0].dtype.itemsize > 1:
       live = jax_internals.live_of(cts[1]) if given[0].size else np.False_
@@ -78,6 +82,23 @@ def _transpose(
       _flagged(ct, chain, op) for ct in op.transpose(chain, given, *operands)
     ]
   return [chain.token, *data, *[None] * (len(args) - len(data))]
+
+
+def _transpose_leaves(
+  op: Operation,
+  chain: Chain,
+  cts: Sequence[Any],
+  given: Sequence[Array],
+  operands: Sequence[Any],
+) -> list[Any]:
+  """For an operation that has an operand and a result for each leaf."""
+  lives = [jax_internals.live_of(ct) for ct in cts]
+  chain.live = jnp.array([live is None or live for live in lives])
+  results = op.transpose(chain, given, *operands)
+  return [
+    y if live is None else ad.MaybeZero(y, heard)
+    for y, live, heard in zip(results, lives, chain.heard[0], strict=True)
+  ]
 
 
 def _flagged(ct: Array, chain: Chain, op: Operation) -> Any:
@@ -101,7 +122,7 @@ def _batch(
   token, *operands = args
   own = len(extras.operands(operands)[0])
   for i, (x, dim) in enumerate(zip(operands, dims[1:], strict=True)):
-    if i < op.data_operands:
+    if i < op.data_operands + op.index_operands:
       x = batching.bdim_at_front(x, dim, axis.size)
       operands[i] = jnp.swapaxes(x, 0, 1)
     elif dim is not None and i >= own:  # Copies of a number, or flags.

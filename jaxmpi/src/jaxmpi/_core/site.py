@@ -39,6 +39,9 @@ class Site(NamedTuple):
   role: Role = Role.PRIMAL
   order: int = 0  # How many times the call has been differentiated.
   contents: Contents = Contents()
+  context: str = ""  # What else the ranks must agree on, such as their grid.
+  # It is in a while_loop whose steps are replayed. Its peer's must be too.
+  looped: bool = False
 
   def __repr__(self) -> str:
     return f"{self.name}({self.role.name.lower()}, comm={self.comm.id})"

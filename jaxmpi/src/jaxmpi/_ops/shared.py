@@ -12,8 +12,15 @@ from jax import Array
 from mpi4py import MPI
 
 from jaxmpi._core.dispatch import run
-from jaxmpi._core.packing import Packed, PyTree
-from jaxmpi._core.primitive import Arrays, Chain, Operation, RowCounts, Token
+from jaxmpi._core.packing import Grouped, Packed, PyTree
+from jaxmpi._core.primitive import (
+  Arrays,
+  Chain,
+  Operation,
+  RowCounts,
+  Token,
+  has_derivative,
+)
 from jaxmpi._core.site import Site, call_site
 from jaxmpi._ops import reducers
 from jaxmpi._ops.allreduce import Allreduce
@@ -128,6 +135,30 @@ class FromShared(Operation):
 
   def adjoint(self, chain: Chain, ct: Array) -> Array:
     return summed(chain, SumToShared(Reducer.SUM), ct)
+
+
+class StillShared(Operation):
+  """Marks a shared result, whose cotangent the ranks then compare."""
+
+  handler = None
+
+  def row_counts(self, comm: Communicator) -> RowCounts:
+    return 1, 1
+
+  def adjoint(self, chain: Chain, ct: Array) -> Array:
+    _compare(chain, ct)
+    return chain(self, ct)
+
+
+def require_equal(chain: Chain, leaves: Sequence[Array]) -> None:
+  """Has the checks compare `leaves` across ranks, whatever their dtypes."""
+  arrays = [
+    x if has_derivative(x) else x.astype(float)
+    for x in Grouped(list(leaves)).arrays
+    if x.dtype != jax.dtypes.float0
+  ]
+  for buffer, contents in Packed(jax.lax.stop_gradient(arrays)).parts():
+    _compare(chain.carrying(contents), buffer)
 
 
 def _compare(chain: Chain, x: Array) -> None:

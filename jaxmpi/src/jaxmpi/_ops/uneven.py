@@ -39,9 +39,9 @@ def allgatherv(
   Adjoint: an uneven `reduce_scatter` by SUM.
   """
   site = call_site("allgatherv", comm)
-  op = Allgatherv(_counts(site, "counts", counts))
+  op = Allgatherv(static_counts(site, "counts", counts))
   return run(
-    site, token, _uneven, x, op=op, row_count=op.counts[site.comm.rank]
+    site, token, move_rows, x, op=op, row_count=op.counts[site.comm.rank]
   )
 
 
@@ -83,9 +83,9 @@ def gatherv(
   Adjoint: `scatterv`.
   """
   site = call_site("gatherv", comm)
-  op = Gatherv(site.root(root), _counts(site, "counts", counts))
+  op = Gatherv(site.root(root), static_counts(site, "counts", counts))
   return run(
-    site, token, _uneven, x, op=op, row_count=op.counts[site.comm.rank]
+    site, token, move_rows, x, op=op, row_count=op.counts[site.comm.rank]
   )
 
 
@@ -117,9 +117,9 @@ def scatterv(
   Adjoint: `gatherv`.
   """
   site = call_site("scatterv", comm)
-  op = Scatterv(site.root(root), _counts(site, "counts", counts))
+  op = Scatterv(site.root(root), static_counts(site, "counts", counts))
   return run(
-    site, token, _uneven, x, op=op, row_count=max(op.row_counts(site.comm))
+    site, token, move_rows, x, op=op, row_count=max(op.row_counts(site.comm))
   )
 
 
@@ -151,13 +151,13 @@ def alltoallv(
   Adjoint: `alltoallv`, with the counts swapped.
   """
   site = call_site("alltoallv", comm)
-  sent = _counts(site, "sendcounts", sendcounts)
-  received = _counts(site, "recvcounts", recvcounts)
+  sent = static_counts(site, "sendcounts", sendcounts)
+  received = static_counts(site, "recvcounts", recvcounts)
   if sent[rank := site.comm.rank] != received[rank]:
     expected = f"sendcounts[{rank}] and recvcounts[{rank}] to be equal"
     raise ValueError(site.fault(expected, f"{sent[rank]} and {received[rank]}"))
   op = Alltoallv(sent, received)
-  return run(site, token, _uneven, x, op=op, row_count=sum(sent))
+  return run(site, token, move_rows, x, op=op, row_count=sum(sent))
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ class Alltoallv(Operation):
     return {}  # The counts differ by rank, so the handler compares them.
 
 
-def _counts(site: Site, what: str, value: Any) -> Counts:
+def static_counts(site: Site, what: str, value: Any) -> Counts:
   expected = f"{site.comm.size} {what}, one for each rank"
   if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
     value = value.tolist()  # Under jit, its elements would be traced.
@@ -196,7 +196,7 @@ def _counts(site: Site, what: str, value: Any) -> Counts:
   return counts
 
 
-def _uneven(chain: Chain, x: PyTree, op: Operation, row_count: int) -> PyTree:
+def move_rows(chain: Chain, x: PyTree, op: Operation, row_count: int) -> PyTree:
   chain.site.check_rows(x, row_count, "as the counts say")
   packed = Packed(x, row_count)
   results = for_each_dtype(chain, packed, op)

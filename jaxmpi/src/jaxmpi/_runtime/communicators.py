@@ -36,6 +36,8 @@ class Record:
 
 
 default: Communicator
+whole_world: MPI.Intracomm  # COMM_WORLD, or our part of it. See world.py.
+_private: MPI.Intracomm  # Its duplicate, which is the default one.
 running = False  # From import until MPI is finalized.
 world_rank: int
 records: dict[int, Record] = {}  # By handle, of the communicators that live.
@@ -53,13 +55,13 @@ _spare = collections.defaultdict(list)
 
 def track(world: MPI.Intracomm) -> None:
   """Has MPI tell us when a communicator is freed, and makes the default one."""
-  global world_rank, _world, _keyval, default, running
+  global world_rank, _world, _keyval, default, running, whole_world, _private
   world_rank, _world = world.rank, world.Get_group()
   _keyval = attributes.new_keyval(delete_fn=_on_free)
   lineages.start(world)
-  private = world.Dup()
-  _register(private, is_default=True)
-  default = find(private, outlives_call=True)
+  whole_world, _private = world, world.Dup()
+  _register(_private, is_default=True)
+  default = find(_private, outlives_call=True)
   enrol(world)
   running = True
 
@@ -73,6 +75,11 @@ def release_at_finalize() -> None:
   MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_on_finalize), None)
   # At exit, mpi4py calls MPI_Finalize only once Python has gone.
   atexit.register(queued.wait_for_all_threads)
+
+
+def or_default(comm: MPI.Intracomm | None) -> MPI.Intracomm:
+  """For collectives that we make through mpi4py."""
+  return _private if comm is None else comm
 
 
 def enrol(comm: MPI.Comm) -> Record:

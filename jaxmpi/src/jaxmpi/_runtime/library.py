@@ -92,6 +92,7 @@ def _constants(world: MPI.Intracomm) -> dict[str, Any]:
   return vars(MPI) | {
     "shadow": world.Dup(),
     "labels": world.Dup(),
+    "neighbours": world.Dup(),
     "world_rank": world.rank,
     "world_size": world.size,
     "max_tag": max_tag,

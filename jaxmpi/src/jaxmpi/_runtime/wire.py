@@ -73,3 +73,4 @@ class Form(NamedTuple):
   collective: int
   follows: int  # See _core/extras.py.
   numbered: int
+  sends_flags: int  # See Operation.

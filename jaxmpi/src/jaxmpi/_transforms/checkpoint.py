@@ -24,17 +24,20 @@ def checkpoint(
   This saves none but those of integers, booleans and keys, so it must enclose
   both ends of each message. A replayed wildcard matches what it matched before.
 
+  A `while_loop` that communicates can be differentiated inside it, if all ranks
+  take the same steps.
+
   Args:
     f: the function to recompute.
     policy: as for `jax.checkpoint`. It is not asked about messages.
     **options: `jax.checkpoint`'s other keywords.
   """
   policy = policy or jax.checkpoint_policies.nothing_saveable
-  return jax.checkpoint(f, policy=_Replaying(policy), **options)
+  return jax.checkpoint(f, policy=Replaying(policy), **options)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Replaying:
+class Replaying:
   """A policy by which `_partial_eval` knows that it is to replay."""
 
   policy: Callable[..., Any]
@@ -43,7 +46,7 @@ class _Replaying:
     return self.policy(*args, **params)
 
 
-class _Around(_Replaying):
+class _Around(Replaying):
   """That of a `jax.checkpoint`, where it meets a `checkpoint` inside it.
 
   It saves the messages, as a peer may have no such outer one. But the peer will
@@ -69,7 +72,7 @@ def _partial_eval(
   if any(unknown):
     return None, eqn, yes, yes, saved
   if extras.idle_replay:
-    if type(policy) is _Replaying:
+    if type(policy) is Replaying:
       extras = extras._replace(idle_replay=False)
     return (
       None,
@@ -80,7 +83,7 @@ def _partial_eval(
     )
   # Only a call that is always active is sure to be differentiated by its peer.
   if (
-    isinstance(policy, _Replaying)
+    isinstance(policy, Replaying)
     and jax_internals.always_active in eqn.effects
     and (again := _replay(eqn, idle=type(policy) is _Around))
   ):
@@ -118,7 +121,7 @@ def _partial_eval_checkpoint(
   policy: Callable[..., Any], unknown: Any, staged: Any, eqn: core.JaxprEqn
 ) -> Any:
   inner = eqn.params["policy"]
-  if isinstance(inner, _Replaying) and not isinstance(policy, _Replaying):
+  if isinstance(inner, Replaying) and not isinstance(policy, Replaying):
     policy = _Around(policy)
   return _jaxs_rule(policy, unknown, staged, eqn)
 

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxmpi._core.primitive import has_derivative, mpi_effect, mpi_p
+from jaxmpi._core.primitive import callers, has_derivative, mpi_effect, mpi_p
 from jaxmpi._runtime import jax_internals
 from jaxmpi._transforms import dataflow
 from jaxmpi._transforms.dataflow import NONE, Labels
@@ -24,17 +24,24 @@ _FAULTS = {
   "jacfwd": (
     "the input of jacfwd or hessian to reach a message only by from_shared",
     "Each column of the Jacobian would be a sum over ranks. For the whole "
-    "Jacobian, make the input one shared value, and slice this rank's block "
-    "from from_shared of it. To move all ranks at once, use vmap of jvp.",
+    "Jacobian, take it inside jaxmpi.on_global. To move all ranks at once, use vmap of jvp.",
   ),
   "jacrev": (
     "the result of jacrev to be a scalar, or to follow a message only by "
     "sum_to_shared",
     "Each row of the Jacobian would be a sum over ranks. For the whole "
-    "Jacobian, put this rank's block in zeros, and return sum_to_shared of "
-    "that. To move all ranks at once, use vmap of vjp.",
+    "Jacobian, take it inside jaxmpi.on_global. To move all ranks at once, use vmap of vjp.",
   ),
 }
+
+
+def _sent(eqn: core.JaxprEqn) -> list[bool]:
+  op = eqn.params["op"]
+  return [op.sends and op.handler is not None] * (len(eqn.invars) - 1)
+
+
+# For each of `callers`: which operands after the token must not be moved.
+local_operands: dict[core.Primitive, Callable[..., list[bool]]] = {mpi_p: _sent}
 
 
 def hook(name: str, f: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,15 +94,14 @@ class _Watch:
   def rule(
     self, path: Any, eqn: core.JaxprEqn, operands: Sequence[Labels]
   ) -> Sequence[Labels] | None:
-    if eqn.primitive is not mpi_p:
+    if eqn.primitive not in callers:
       return None
-    op = eqn.params["op"]
     avals: list[Any] = [v.aval for v in eqn.invars[1:]]
-    moved = [
-      labels and aval.size and has_derivative(aval)
-      for aval, labels in zip(avals, operands[1:], strict=True)
-    ]
-    if any(moved) and op.sends and op.handler is not None:
+    local = local_operands[eqn.primitive](eqn)
+    if any(
+      labels and its and aval.size and has_derivative(aval)
+      for aval, labels, its in zip(avals, operands[1:], local, strict=True)
+    ):
       expected, advice = _FAULTS[self._name]
       site = eqn.params["site"]
       raise ValueError(site.fault(expected, "one that does not", advice))
@@ -130,7 +136,7 @@ class _Trace(Interceptor):
     """The labels of the results, or None if all batched ones have a label."""
     bodies = list(core.jaxprs_in_params(params))
     if not (
-      primitive is mpi_p
+      primitive in callers
       or any(mpi_effect in body.effects for body in bodies)
       or (bodies and self._watch.any_cleared(args))
     ):

@@ -13,7 +13,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxmpi._core.primitive import has_derivative, mpi_p
+from jaxmpi._core.primitive import callers, has_derivative
 from jaxmpi._runtime import jax_internals
 from jaxmpi._transforms.interception import Interceptor
 
@@ -68,7 +68,7 @@ class _StopTrace(Interceptor):
     bind = functools.partial(primitive.bind, **params)
     with core.set_current_trace(self.parent_trace):
       args = _constant(list(args))
-      if primitive is mpi_p or any(
+      if primitive in callers or any(
         jax_internals.always_active in jaxpr.effects
         for jaxpr in core.jaxprs_in_params(params)
       ):

@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend import core, source_info_util
 from jax.interpreters import ad
 
-from jaxmpi._core.primitive import has_derivative, mpi_effect, mpi_p
+from jaxmpi._core.primitive import callers, has_derivative, mpi_effect
 from jaxmpi._runtime import jax_internals
 from jaxmpi._runtime.wire import Role
 from jaxmpi._transforms import dataflow
@@ -125,7 +125,7 @@ class _Guess:
       labels if _is_float(v) else NONE
       for v, labels in zip(eqn.invars, operands, strict=True)
     ]
-    if eqn.primitive is mpi_p:
+    if eqn.primitive in callers:
       return self._call(path, eqn, operands)
     if eqn.primitive in _PRODUCTS:
       for one, other in (floats[:2], floats[1::-1]):

@@ -1,0 +1,1 @@
+"""Grids, meshes and particles, and saving what is spread over ranks."""
