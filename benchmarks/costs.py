@@ -71,10 +71,11 @@ def halo() -> None:
 
   for n in 53, 256:
     truth, start = heat.make_plate(n)
-    mine = heat.block(n, COMM.rank)
+    grid = jaxmpi.Grid((n, n))
+    mine, loss = grid.slices, functools.partial(heat.loss, grid=grid)
     args = truth[mine], start[:, *mine], start[:, *mine]
-    alone = functools.partial(heat.misfit, halo=heat.edges)
-    programs = jax.grad(heat.loss), heat.loss, jax.grad(alone), alone
+    alone = functools.partial(heat.misfit, pad=heat.pad_whole)
+    programs = jax.grad(loss), loss, jax.grad(alone), alone
     times = medians(
       {
         str(i): functools.partial(repeated, jax.jit(f), args)

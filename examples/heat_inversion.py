@@ -2,9 +2,9 @@
 
 usage: mpiexec -n 4 python examples/heat_inversion.py
 
-Each rank holds a block of the grid, and trades halos with its neighbours on a
-Cartesian communicator. The blocks need not be equal. Adam fits the diffusivity
-to the temperatures at the end of a few experiments.
+Each rank holds a block of a `jaxmpi.Grid`, which pads it with a halo from its
+neighbours. Adam fits the diffusivity to the temperatures at the end of a few
+experiments.
 """
 
 import argparse
@@ -26,46 +26,40 @@ import jaxmpi
 
 jax.config.update("jax_enable_x64", True)
 rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
-grid = MPI.COMM_WORLD.Create_cart(MPI.Compute_dims(size, 2))
 EXPERIMENTS, SEGMENTS, STEPS = 4, 4, 4  # Time steps in each segment.
 
-# Gives the cells just before and just after a block, along axis -2 or -1.
-type Halo = Callable[[Array, int], tuple[Array, Array]]
+# Puts a ring of cells around the last two axes.
+type Pad = Callable[[Array], Array]
 
 
-def edges(u: Array, axis: int) -> tuple[Array, Array]:
-  """The halo on one process. It repeats the edges, which insulates them."""
-  return jax.lax.index_in_dim(u, 0, axis), jax.lax.index_in_dim(u, -1, axis)
-
-
-def exchange(u: Array, axis: int) -> tuple[Array, Array]:
-  """The halo from the neighbours. Where there is none, the edge comes back."""
-  first, last = edges(u, axis)
-  lower, upper = grid.Shift(axis + 2, 1)
-  before = jaxmpi.sendrecv(last, first, source=lower, dest=upper, comm=grid)
-  after = jaxmpi.sendrecv(first, last, source=upper, dest=lower, comm=grid)
-  return before, after
+def pad_whole(u: Array) -> Array:
+  """For one process. It repeats the edges, which insulates them."""
+  return jnp.pad(u, [(0, 0)] * (u.ndim - 2) + [(1, 1)] * 2, "edge")
 
 
 def simulate(
   diffusivity: Array,
   u: Array,
-  halo: Halo,
+  pad: Pad,
   segments: int = SEGMENTS,
   steps: int = STEPS,
 ) -> Array:
   """Advances temperatures `u`. It is stable for diffusivities from 0 to 1."""
 
-  def pairs(x: Array, axis: int) -> tuple[Array, Array]:
-    """The values on the two sides of each face between cells."""
-    before, after = halo(x, axis)
-    return jnp.concatenate([before, x], axis), jnp.concatenate([x, after], axis)
+  def neighbours(x: Array) -> list[Array]:
+    wide = pad(x)
+    rows, columns = wide[..., 1:-1, :], wide[..., :, 1:-1]
+    return [
+      rows[..., :-2],
+      rows[..., 2:],
+      columns[..., :-2, :],
+      columns[..., 2:, :],
+    ]
 
-  rate = {axis: jnp.add(*pairs(diffusivity, axis)) / 8 for axis in (-2, -1)}
+  rates = [(diffusivity + other) / 8 for other in neighbours(diffusivity)]
 
   def step(_: int, u: Array) -> Array:
-    flux = {axis: rate[axis] * jnp.subtract(*pairs(u, axis)) for axis in rate}
-    return u - sum(jnp.diff(flux[axis], axis=axis) for axis in flux)
+    return u + sum(rate * (v - u) for rate, v in zip(rates, neighbours(u)))
 
   # The backward pass keeps one state for each segment, and replays the rest.
   @jaxmpi.checkpoint
@@ -75,31 +69,16 @@ def simulate(
   return jax.lax.fori_loop(0, segments, segment, u)
 
 
-def misfit(diffusivity: Array, start: Array, end: Array, halo: Halo) -> Array:
-  return jnp.sum((simulate(diffusivity, start, halo) - end) ** 2)
+def misfit(diffusivity: Array, start: Array, end: Array, pad: Pad) -> Array:
+  return jnp.sum((simulate(diffusivity, start, pad) - end) ** 2)
 
 
-def loss(diffusivity: Array, start: Array, end: Array) -> Array:
+def loss(
+  diffusivity: Array, start: Array, end: Array, grid: jaxmpi.Grid
+) -> Array:
   """The misfit of the whole plate, given this rank's blocks."""
-  local = misfit(diffusivity, start, end, exchange)
-  return jaxmpi.sum_to_shared(local, comm=grid)
-
-
-def block(n: int, of_rank: int) -> tuple[slice, slice]:
-  """The rows and columns that a rank holds of an n by n grid."""
-  rows, columns = (
-    slice(n * i // parts, n * (i + 1) // parts)
-    for i, parts in zip(grid.Get_coords(of_rank), grid.dims)
-  )
-  return rows, columns
-
-
-def assemble(x: Array, n: int) -> np.ndarray:
-  """The whole grid, from each rank's block `x`."""
-  index = np.arange(n * n).reshape(n, n)
-  cells = [index[block(n, r)].ravel() for r in range(size)]
-  joined = jaxmpi.allgatherv(x.ravel(), [len(c) for c in cells], comm=grid)
-  return np.asarray(joined)[np.argsort(np.concatenate(cells))].reshape(n, n)
+  pad = functools.partial(grid.pad, mode="edge")
+  return jaxmpi.sum_to_shared(misfit(diffusivity, start, end, pad))
 
 
 def make_plate(n: int) -> tuple[Array, Array]:
@@ -113,7 +92,7 @@ def make_plate(n: int) -> tuple[Array, Array]:
 
 
 def plot(
-  truth: Array, found: np.ndarray, losses: list[float], path: pathlib.Path
+  truth: Array, found: Array, losses: list[float], path: pathlib.Path
 ) -> None:
   from matplotlib.figure import Figure  # Only rank 0 needs it.
 
@@ -136,7 +115,7 @@ def parse_args() -> argparse.Namespace:
     "--figure", type=pathlib.Path, default="heat_inversion.png", help="to save"
   )
   args = parser.parse_args()
-  if args.size < (least := max(2, *grid.dims)):
+  if args.size < (least := max(2, *MPI.Compute_dims(size, 2))):
     parser.error(f"--size must be at least {least} on {size} ranks")
   if args.iterations < 1:
     parser.error("--iterations must be at least 1")
@@ -154,13 +133,16 @@ def main() -> int:
     args = parse_args()
   n = args.size
   truth, start = make_plate(n)
-  end = jax.jit(simulate, static_argnums=2)(truth, start, edges)
-  guess, mine = jnp.full((n, n), 0.5), block(n, rank)
+  end = jax.jit(simulate, static_argnums=2)(truth, start, pad_whole)
+  grid = jaxmpi.Grid((n, n))
+  guess, mine = jnp.full((n, n), 0.5), grid.slices
   data = start[:, *mine], end[:, *mine]
-  value_and_grad = jax.jit(jax.value_and_grad(loss))
+  value_and_grad = jax.jit(
+    jax.value_and_grad(functools.partial(loss, grid=grid))
+  )
 
-  got = assemble(value_and_grad(guess[mine], *data)[1], n)
-  twin = functools.partial(misfit, halo=edges)
+  got = grid.allgather(value_and_grad(guess[mine], *data)[1])
+  twin = functools.partial(misfit, pad=pad_whole)
   want = jax.jit(jax.grad(twin))(guess, start, end)
   error = np.linalg.norm(got - want) / np.linalg.norm(want)
   verdict = "matches" if error < 1e-10 else "DIFFERS FROM"
@@ -184,7 +166,7 @@ def main() -> int:
     if i == 1 or i % 10 == 0 or i == args.iterations:
       print(f"iteration {i}/{args.iterations}: loss {value:.3e}", flush=True)
 
-  found = assemble(diffusivity, n)
+  found = grid.allgather(diffusivity)
   error = np.linalg.norm(found - truth) / np.linalg.norm(truth)
   print(f"The diffusivity is {error:.1%} from the truth. See {args.figure}")
   if rank == 0:

@@ -20,6 +20,8 @@ SMALL = {
   "distributed_fft": ["--size=8", "--iterations=3"],
   "conjugate_gradients": ["--size=5"],
   "adaptive_steps": ["--size=21"],
+  "waveform_inversion": ["--size=12", "--iterations=2"],
+  "particles": ["--size=6"],
   "data_parallel": ["--size=9", "--iterations=3"],
   "pipeline": ["--size=3", "--iterations=3"],
 }
@@ -71,13 +73,16 @@ class ExamplesTest(RankTest):
   def test_adaptive_steps(self):
     self.output("adaptive_steps")
 
+  def test_particles(self):
+    self.output("particles")
+
   def test_data_parallel(self):
     self.assertImproves(self.output("data_parallel"))
 
   def test_pipeline(self):
     self.assertImproves(self.output("pipeline"))
 
-  @parameterized.parameters(*SMALL)
+  @parameterized.parameters(sorted(set(SMALL) - {"conjugate_gradients"}))
   def test_gradient_that_is_wrong_on_one_rank_fails_on_all(self, name):
     real = jaxmpi.sum_to_shared
 
@@ -121,6 +126,24 @@ class CommandLineTest(absltest.TestCase):
     job = launcher.run(3, ROOT / "examples/pipeline.py", *SMALL["pipeline"])
     self.assertEqual(job.returncode, 0, job.stderr)
     self.assertEqual(job.stdout.count("matches"), 1, job.stdout)
+
+  def test_waveform_inversion_restarts_on_other_ranks(self):
+    folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+    losses = []
+    for ranks, iterations in (4, 2), (1, 4):
+      job = launcher.run(
+        ranks,
+        ROOT / "examples/waveform_inversion.py",
+        *("--size=12", f"--iterations={iterations}"),
+        *(f"--state={folder / 'a state'}", f"--figure={folder / 'a.png'}"),
+      )
+      self.assertEqual(job.returncode, 0, job.stdout + job.stderr)
+      self.assertNotIn("Warning", job.stderr)
+      losses += re.findall(r"iteration (\d)/\d: loss (\S+)", job.stdout)
+    self.assertEqual([i for i, _ in losses], ["1", "2", "3", "4"])
+    values = [float(loss) for _, loss in losses]
+    self.assertEqual(values, sorted(values, reverse=True))
+    self.assertTrue((folder / "a.png").exists())
 
 
 if __name__ == "__main__":

@@ -126,7 +126,7 @@ MISTAKES = {
     def f(x, n):
       jaxmpi.send(x, peer)
       step = lambda _, x: jaxmpi.sendrecv(x, x, peer, peer)
-      return jaxmpi.recv(x, peer) + jax.lax.fori_loop(0, n, step, x)
+      return jax.lax.fori_loop(0, n, step, x) + jaxmpi.recv(x, peer)
     jax.jit(jax.grad(jaxmpi.checkpoint(f)))(1.0, 3)
     """,
     r"expected: .*inside a while_loop\n  sent: .*differentiation\n",
@@ -171,6 +171,44 @@ MISTAKES = {
     jaxmpi.recv(x[:0], 0, comm=world) if rank else jax.grad(send)(x)
     """,
     "recv on rank 1: (?s:.*)under differentiation",
+  ),
+  "specs_that_differ": (
+    2,
+    """
+    rows = jaxmpi.Blocks([2, 3] if rank else [3, 2])
+    jaxmpi.on_global(jnp.sin, rows, rows)(jnp.ones(3))
+    """,
+    r"rank 1: on_global.*with the program and specs",
+  ),
+  "global_programs_that_differ": (
+    2,
+    """
+    rows = jaxmpi.Blocks([2, 2])
+    jaxmpi.on_global(lambda x: x * (1.0 + rank), rows, rows)(jnp.ones(2))
+    """,
+    r"rank 1: on_global.*with the program and specs",
+  ),
+  "shared_operand_that_differs": (
+    2,
+    "jaxmpi.on_global(jnp.sin, None, None)(jnp.ones(2) * rank)",
+    "a shared value differs.*\n.*on_global",
+  ),
+  "block_result_that_is_not_shared": (
+    2,
+    """
+    rows = jaxmpi.Blocks([2, 2])
+    total = jaxmpi.on_blocks(jnp.sum, rows, None)
+    jaxmpi.on_global(total, rows, None)(jnp.ones(2) * rank)
+    """,
+    "a shared value differs.*\n.*on_blocks",
+  ),
+  "shared_result_that_meets_local_data": (
+    2,
+    """
+    total = jaxmpi.on_global(jnp.sum, jaxmpi.Blocks([2, 2]), None)
+    jax.grad(lambda x: total(x) * (1.0 + rank))(jnp.ones(2))
+    """,
+    "a shared value differs.*\n.*on_global.*backward",
   ),
   "gradient_at_one_end": (
     2,

@@ -23,20 +23,22 @@ _LOCAL: Labels = frozenset({-1})  # Any other label is the number of an operand.
 
 
 def digest(program: Program) -> str:
-  jaxpr, notes = program.jaxpr, {}
+  jaxpr, notes, doubtful = program.jaxpr, {}, set()
 
   def note(path: Any, eqn: core.JaxprEqn, operands: Sequence[Labels]) -> Any:
-    pairs = [
-      p for p in zip(eqn.invars, operands, strict=True) if p[1] != _LOCAL
-    ]
-    if operands and not pairs:
-      return None
     inputs = [
-      _bytes(v.val) if isinstance(v, core.Literal) else sorted(labels - _LOCAL)  # type: ignore[type-var]
-      for v, labels in pairs
+      _bytes(v.val) if isinstance(v, core.Literal) else _numbers(labels)
+      for v, labels in zip(eqn.invars, operands, strict=True)
+      if labels != _LOCAL
     ]
-    notes[path] = repr((eqn.primitive.name, _params(eqn), inputs))
-    return [NONE.union(*operands) - _LOCAL] * len(eqn.outvars)
+    if operands and not inputs:
+      return None
+    labels = NONE.union(*(its for its in operands if its != _LOCAL))
+    if labels >= _LOCAL:  # It may be local, and its like may be more on a peer.
+      doubtful.add(repr((eqn.primitive.name, _params(eqn), sorted(set(inputs)))))
+    else:
+      notes[path] = repr((eqn.primitive.name, _params(eqn), inputs))
+    return [labels] * len(eqn.outvars)
 
   common = [i for i, layout in enumerate(program.ins) if layout != LOCAL]
   inputs = [
@@ -44,15 +46,19 @@ def digest(program: Program) -> str:
     for i, layout in enumerate(program.ins)
   ]
   results = dataflow.follow(jaxpr, inputs, note)
-  ends = (
-    [(jaxpr.in_avals[i].shape, program.ins[i]) for i in common],
+  avals: Any = jaxpr.in_avals
+  parts = (
+    [(avals[i].shape, program.ins[i]) for i in common],
+    [*map(_bytes, jaxpr.consts)],
+    sorted([*notes.values(), *doubtful]),
     program.outs,
-  )  # type: ignore[attr-defined]
-  wiring = [sorted(labels - _LOCAL) for labels in results]  # type: ignore[type-var]
-  text = repr(
-    (ends, wiring, sorted(notes.values()), [*map(_bytes, jaxpr.consts)])
+    [*map(_numbers, results)],
   )
-  return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
+  return hashlib.blake2b(repr(parts).encode(), digest_size=6).hexdigest()
+
+
+def _numbers(labels: Labels) -> str:
+  return " ".join(sorted(map(str, labels - _LOCAL)))
 
 
 def _bytes(x: Any) -> str:

@@ -57,6 +57,8 @@ def choose(
     key=lambda pair: (-pair[0].size, not p.is_declared(pair[0].cut)),
   )
   cuts = [(v, labels, cut) for v, labels in ordered for cut in v.cut.cuts]
+  # A cut that gives one rank everything is a last resort.
+  cuts.sort(key=lambda each: len(each[2].runs.owners) == 1)
   for _, labels, cut in cuts:
     if labels[cut.axis] is not None and has_room(cut.ranks):
       choice[cut.ranks] = labels[cut.axis], cut.runs

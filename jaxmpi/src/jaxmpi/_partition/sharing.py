@@ -21,7 +21,7 @@ from jaxmpi._ops.collective import collective
 from jaxmpi._ops.reduction import reduction
 from jaxmpi._partition.layouts import LOCAL
 from jaxmpi._partition.programs import Program, is_float, merge, opposite, pick
-from jaxmpi._runtime.communicators import Communicator
+from jaxmpi._runtime.communicators import Communicator, members
 from jaxmpi._runtime.wire import Reducer
 from jaxmpi._transforms import dataflow, rewriting
 from jaxmpi._transforms.dataflow import NONE, Labels
@@ -56,7 +56,7 @@ def with_shared_ends(
   ]
   if not (any(entering) or any(outs)):
     return program
-  origins = _Origins(program)
+  origins = _Origins(site, program)
   summed = [
     is_float(aval) and _SUM in labels and _OPERAND not in labels
     for aval, labels in zip(jaxpr.out_avals, origins.results, strict=True)
@@ -68,7 +68,7 @@ def with_shared_ends(
   if not (any(entering) or any(doubtful)):
     return program
   if any(entering) or any(pick(doubtful, leaving)):
-    jaxpr = rewriting.within(jaxpr, lambda eqn, _: origins.localized(site, eqn))
+    jaxpr = rewriting.within(jaxpr, lambda eqn, _: origins.localized(eqn))
   else:
     leaving = [False] * len(leaving)
 
@@ -93,7 +93,8 @@ def with_shared_ends(
 
 
 class _Origins:
-  def __init__(self, program: Program) -> None:
+  def __init__(self, site: Site, program: Program) -> None:
+    self._site, self._ranks = site, members(site.comm)
     self._shared_from: dict[int, Labels] = {}
     inputs = [
       frozenset({_CAPTURED if layout == LOCAL else _OPERAND})
@@ -113,12 +114,14 @@ class _Origins:
         self._shared_from[id(eqn)] = (
           self._shared_from.get(id(eqn), NONE) | labels
         )
-      labels = frozenset(
-        {_SUM if isinstance(op, shared.SumToShared) else _OPERAND}
+      over_all = isinstance(op, shared.SumToShared) and (
+        members(eqn.params["site"].comm) >= self._ranks
       )
+      labels = frozenset({_SUM if over_all else _OPERAND})
     return [labels if is_float(v.aval) else NONE for v in eqn.outvars]
 
-  def localized(self, site: Site, eqn: core.JaxprEqn) -> core.JaxprEqn:
+  def localized(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
+    site = self._site
     if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
       if any(map(_changed, core.jaxprs_in_params(eqn.params))):
         expected = "sum_to_shared and from_shared outside custom rules"
@@ -126,7 +129,11 @@ class _Origins:
         raise NotImplementedError(
           site.fault(expected, "one in such a function", advice)
         )
-    if eqn.primitive is not mpi_p:
+    # What is shared with ranks outside the specs stays so.
+    if (
+      eqn.primitive is not mpi_p
+      or members(eqn.params["site"].comm) - self._ranks
+    ):
       return eqn
     op: Operation = eqn.params["op"]
     origins = self._shared_from.get(id(eqn), NONE)

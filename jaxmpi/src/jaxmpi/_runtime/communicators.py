@@ -30,6 +30,7 @@ class Record:
   """A communicator that we have seen, in a call of ours or of mpi4py's."""
 
   address: int  # In the C++ library.
+  world_ranks: list[int]
   # None until a call of ours names it. Ids then go in that order, so others
   # that a run makes do not change what the compilation cache holds.
   communicator: Communicator | None = None
@@ -103,6 +104,12 @@ def find(comm: MPI.Intracomm, outlives_call: bool) -> Communicator:
   return communicator
 
 
+def members(communicator: Communicator) -> set[int]:
+  """Its ranks in COMM_WORLD, or none if it has been freed."""
+  found = (r for r in list(records.values()) if r.communicator is communicator)
+  return {rank for record in found for rank in record.world_ranks}
+
+
 def world_ranks(group: MPI.Group) -> list[int]:
   return group.Translate_ranks(None, _world)
 
@@ -127,7 +134,7 @@ def _register(comm: MPI.Comm, is_default: bool = False) -> Record:
     comm.size,
     (ctypes.c_int * comm.size)(*ranks),
   )
-  record = records[comm.handle] = Record(address)
+  record = records[comm.handle] = Record(address, ranks)
   comm.Set_attr(_keyval, comm.handle)
   return record
 
