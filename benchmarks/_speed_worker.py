@@ -76,12 +76,10 @@ def mpi4py_loop(op: str, x: np.ndarray, calls: int) -> Run:
   return run
 
 
-def in_jit(
-  step: Callable[[Any], Any], x: Any, calls: int, unroll: int = 1
-) -> Run:
+def in_jit(step: Callable[[Any], Any], x: Any, calls: int) -> Run:
   @jax.jit
   def loop(x: Any) -> Any:
-    return jax.lax.fori_loop(0, calls, lambda _, x: step(x), x, unroll=unroll)
+    return jax.lax.fori_loop(0, calls, lambda _, x: step(x), x)
 
   return lambda: loop(x)
 
@@ -109,17 +107,14 @@ def main(name: str, op: str, c_library: str, turns: str) -> None:
       f"{name} call": functools.partial(in_python, jax.jit(step), on_device),
       f"{name} eager": functools.partial(in_python, step, on_device),
     }
-    if name == "jaxmpi":  # Two buffers take turns, so XLA copies neither.
-      makers["jaxmpi unrolled"] = functools.partial(
-        in_jit, step, on_device, unroll=2
-      )
     want = expected(op, x, 3)
     for contender, make in makers.items():
       np.testing.assert_allclose(make(3)(), want, 1e-5, err_msg=contender)
     if size == SIZES[0]:
       pure = jax.jit(lambda x: x + 1)
       makers["pure call"] = functools.partial(in_python, pure, on_device)
-    times = per_call(makers, int(turns))
+    # A run of the largest maps fresh memory, which many calls must outweigh.
+    times = per_call(makers, int(turns), 0.3 if size == SIZES[-1] else 0.03)
     if COMM.rank == 0:
       print(json.dumps([size, times]), flush=True)
 

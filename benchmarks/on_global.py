@@ -122,7 +122,7 @@ def growth() -> None:
     for dims in (2, 2), (10, 10), (40, 25):
       size = dims[0] * dims[1]
       larger = dataclasses.replace(
-        communicators.default, size=size, rank=size // 2 + 1
+        communicators.default, cache={}, size=size, rank=size // 2 + 1
       )
       with mock.patch.object(communicators, "default", larger):
         _, lower, build = compiled(

@@ -69,7 +69,7 @@ def markdown(table: Table) -> str:
   text.append("\nRatios: the geometric mean of the rows, and their range.\n")
   pairs = [(f"jaxmpi {way}", f"mpi4jax {way}") for way in WAYS]
   pairs += [("jaxmpi loop", "C"), ("jaxmpi loop", "mpi4py")]
-  pairs += [("jaxmpi unrolled", "C"), ("C", "mpi4jax loop")]
+  pairs += [("C", "mpi4jax loop")]
   for small_only in False, True:
     for ours, theirs in pairs:
       ratios = [
@@ -96,8 +96,6 @@ def plot(table: Table, path: pathlib.Path) -> None:
     rows = {size: cells for (name, size), cells in table.items() if name == op}
     for name in rows[max(rows)]:
       who, _, way = name.partition(" ")
-      if way == "unrolled":
-        continue
       times = [cells[name] for cells in rows.values()]
       style = styles.get(way, "-")
       axes.loglog(list(rows), times, style, color=colors[who], label=name, ms=3)
@@ -122,7 +120,14 @@ def main() -> None:
   args.out.mkdir(parents=True, exist_ok=True)
   plot(table, args.out / "speed.png")
   print(markdown(table), flush=True)
-  costs = on_two_ranks({}, "costs.py")
+  stencils = libraries | {"shard_map": {"PYTHONPATH": args.stock}}
+  parts = [
+    on_two_ranks(env, "stencil.py", name) for name, env in stencils.items()
+  ]
+  parts += [
+    on_two_ranks({}, f"{name}.py") for name in ("ghosts", "on_global", "costs")
+  ]
+  costs = "\n".join(parts)
   (args.out / "speed.md").write_text(f"{markdown(table)}\n```\n{costs}```\n")
   print(f"{costs}\nWrote speed.md and speed.png in {args.out}")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from concurrent import futures
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -246,6 +247,22 @@ class FastPathTest(EffectTestCase):
     f = warm(step, 0)
     with self.assertPythonCalls(0):
       self.assertEqual([int(f(i)) for i in range(3)], [1, 2, 3])
+
+  def test_direct_effect_still_meets_debug_nans_in_python(self):
+    from jax._src import ordered_dispatch
+
+    direct = effects.EffectTypeSet()
+    direct.add_type(StepEffect)
+    with mock.patch.object(ordered_dispatch, "direct_effects", direct):
+      f = warm(lambda x: step(jnp.log(x)), 1.0)
+      with mock.patch.object(ordered_dispatch, "call") as around:
+        self.assertEqual(f(1.0), 1)
+      around.assert_not_called()
+      with jax.debug_nans(True):
+        f(1.0)
+        with jtu.count_pjit_cpp_cache_miss() as count:
+          self.assertEqual(f(1.0), 1)
+      self.assertGreater(count(), 0)
 
   def test_compiled_function(self):
     f = jax.jit(step).lower(0).compile()

@@ -107,8 +107,15 @@ class EffectsAdTest(jtu.JaxTestCase):
     f = jax.vmap(lambda n: lax.while_loop(unfinished, lambda n: n + 1, n))
     self.assertArraysEqual(f(jnp.array([0, 7])), jnp.array([3, 7]))
 
-  def test_batched_cond_raises(self):
+  def test_batched_cond_runs_the_rows_that_take_it(self):
     f = jax.vmap(lambda x: lax.cond(x[0] > 0, a, jnp.sin, x))
+    y = f(np.stack([X, -X, X]))
+    self.assertEqual(take_log(y), "a a")
+    self.assertAllClose(y, np.stack([M @ X, np.sin(-X), M @ X]))
+
+  def test_batched_cond_refuses_a_message(self):
+    send = lambda x: active("a")(x, lax.create_token())[0]
+    f = jax.vmap(lambda x: lax.cond(x[0] > 0, send, jnp.sin, x))
     with self.assertRaisesRegex(NotImplementedError, "vmap of lax.cond"):
       f(np.stack([X, -X]))
 

@@ -1,8 +1,8 @@
 """Random programs with tokens and effects, and what they should do.
 
 A program is a tree of statements over three float registers, an integer, a Ref
-and a token. `on_jax` runs it with JAX's control flow and `toy_ops`; `on_numpy` runs
-it with Python's. Each transformation has a twin that works by finite
+and a token. `on_jax` runs it with JAX's control flow and `toy_ops`, and
+`on_numpy` with Python's. Each transformation has a twin that works by finite
 differences, and a statement of what it does to the log of calls.
 """
 
@@ -51,7 +51,7 @@ def _scratch(a, b, n):
 
 def _capturing(kind, a, b, n):
   """Each rule captures a traced value, whose variable then changes."""
-  for scale in (1.0 + n % 2, 0.5):
+  for scale in (jnp.asarray(1 + n % 2, float), 0.5):
     if kind == "jvp":
       f = jax.custom_jvp(lambda x: scale * jnp.sin(x))
       f.defjvp(lambda p, t: (scale * jnp.sin(*p), scale * jnp.cos(*p) * t[0]))

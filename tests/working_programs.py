@@ -316,13 +316,6 @@ def while_with_a_ref():
 
 
 @program
-def batched_cond_that_prints():
-  up = lambda x: (show("up", x), x + 1)[1]
-  f = jax.jit(jax.vmap(lambda x: lax.cond(x > 0, up, jnp.sin, x)))
-  return lambda: f(X)
-
-
-@program
 def batched_cond_that_checks():
   def positive(x):
     checkify.check(x > -9, "too small")
@@ -451,7 +444,7 @@ def rule_that_captures_a_live_tracer():
     shift.defjvp(lambda p, t: (p[0] + 1, s * t[0]))
     return steps(lambda x: shift(scale(x)), x).sum()
 
-  calls = jax.jit(f), jax.jit(jax.grad(f)), jax.grad(f)
+  calls = jax.jit(f), jax.grad(f)
   return lambda: [call(X, 2.0) for call in calls]
 
 

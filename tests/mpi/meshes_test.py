@@ -55,6 +55,12 @@ class MeshesTest(RankTest):
     (back,) = jax.linear_transpose(plan.gather, random(N, 2)[owned])(y)
     self.assertClose(back, plan.scatter_add(y))
 
+  def test_plan_of_several_batches(self):
+    ids = np.random.default_rng(0).permutation(300_000 * size)
+    needed = ids[: 1000 * rank]
+    plan = jaxmpi.Ghosts(ids[rank::size], needed)
+    self.assertIdentical(plan.gather(ids[rank::size]), needed)
+
   def test_pytree_from_one_owner(self):
     plan = jaxmpi.Ghosts([] if rank else range(3), [2, 0])
     whole = {"n": np.arange(3), "x": random(3, 2), "ok": np.ones(3, bool)}

@@ -234,7 +234,7 @@ class OnGlobalTest(RankTest):
     f = jaxmpi.on_global(jnp.fft.fftn, grid, grid)
     self.assertClose(f(whole[grid.slices]), np.fft.fftn(whole)[grid.slices])
     found = handlers(f, whole[grid.slices])
-    self.assertIn("Alltoallv", found)
+    self.assertIn("AlltoallBoxes", found)
     self.assertNotIn("Allgatherv", found)
 
   def test_deposit_is_by_a_sum(self):

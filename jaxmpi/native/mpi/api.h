@@ -80,6 +80,8 @@ using Deleter = int (*)(uintptr_t comm, int key, void*, void*);
     int, Handle)                                                               \
   X(Get_elements_x, const Status*, Handle, int64_t*)                           \
   X(Iallreduce, const void*, void*, int, Handle, Handle, Handle, Handle*)      \
+  X(Ibcast, void*, int, Handle, int, Handle, Handle*)                          \
+  X(Ialltoall, const void*, int, Handle, void*, int, Handle, Handle, Handle*)  \
   X(Ibarrier, Handle, Handle*)                                                 \
   X(Improbe, int, int, Handle, int*, Handle*, Status*)                         \
   X(Iprobe, int, int, Handle, int*, Status*)                                   \
@@ -97,14 +99,11 @@ using Deleter = int (*)(uintptr_t comm, int key, void*, void*);
   X(Scatterv, const void*, const int*, const int*, Handle, void*, int, Handle, \
     int, Handle)                                                               \
   X(Send, const void*, int, Handle, int, int, Handle)                          \
-  X(Sendrecv, const void*, int, Handle, int, int, void*, int, Handle, int,     \
-    int, Handle, Status*)                                                      \
   X(Status_set_elements_x, Status*, Handle, int64_t)                           \
   X(Test, Handle*, int*, Status*)                                              \
   X(Type_commit, Handle*)                                                      \
   X(Type_create_hindexed, int, const int*, const intptr_t*, Handle, Handle*)   \
-  X(Type_free, Handle*)                                                        \
-  X(Wait, Handle*, Status*)
+  X(Type_free, Handle*)
 
 // Names in mpi4py.MPI, and in lower case those that _runtime/library.py works
 // out.
@@ -117,7 +116,8 @@ using Deleter = int (*)(uintptr_t comm, int key, void*, void*);
   X(FLOAT) X(DOUBLE) X(C_FLOAT_COMPLEX) X(C_DOUBLE_COMPLEX)
 #define JAXMPI_INTEGERS(X)                                                    \
   X(ANY_SOURCE) X(ANY_TAG) X(PROC_NULL) X(UNDEFINED) X(ERR_TRUNCATE)          \
-  X(world_rank) X(world_size) X(max_tag) X(handle_bytes) X(overruns)          \
+  X(world_rank) X(world_size) X(max_tag) X(handle_bytes)                      \
+  X(overruns) X(polls_faster)                                                 \
   X(status_bytes) X(status_source_word) X(status_tag_word)
 // clang-format on
 

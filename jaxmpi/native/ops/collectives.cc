@@ -8,6 +8,7 @@
 #include "core/extent.h"
 #include "core/zero_marks.h"
 #include "ops/operations.h"
+#include "ops/polled.h"
 
 namespace jaxmpi {
 
@@ -19,8 +20,8 @@ void Allgather(const Call& c) {
 
 void Alltoall(const Call& c) {
   Extent row(c, c.in(), c.in().count / c.comm->size);
-  c.Check(mpi.Alltoall(c.in().data, row.count, row.type, c.out().data,
-                       row.count, row.type, c.handle()));
+  c.Check(PolledIfShort(c, mpi.Alltoall, mpi.Ialltoall, c.in().data, row.count,
+                        row.type, c.out().data, row.count, row.type));
 }
 
 void Barrier(const Call& c) { c.Check(mpi.Barrier(c.handle())); }
@@ -30,7 +31,8 @@ void Bcast(const Call& c, int64_t root) {
     std::copy_n(c.in().data, c.in().bytes(), c.out().data);
   }
   Extent row(c, c.out());
-  c.Check(mpi.Bcast(c.out().data, row.count, row.type, root, c.handle()));
+  c.Check(PolledIfShort(c, mpi.Bcast, mpi.Ibcast, c.out().data, row.count,
+                        row.type, root));
 }
 
 void Gather(const Call& c, int64_t root) {

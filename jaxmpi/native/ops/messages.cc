@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/envelope.h"
+#include "core/poll.h"
 #include "core/status.h"
-#include "core/transfer.h"
 #include "ops/operations.h"
 #include "ops/parcel.h"
 #include "ops/requests.h"
@@ -72,10 +72,13 @@ void Recv(const Call& c, Channel channel, bool last) {
     Receipt receipt;
     uint64_t posted = RequestsPosted();
     Awaiting awaiting(c.receiving, from.peer, from.tag);
-    while (!MayReceive(c, c.signature, from, wrapping, c.out().bytes())) {
-    }
-    receipt.code = mpi.Recv(parcel.data, parcel.count, parcel.type, from.peer,
-                            from.tag, c.handle(), &receipt.status);
+    Poll([&] {
+      return MayReceive(c, c.signature, from, wrapping, c.out().bytes());
+    });
+    Handle request;
+    c.Check(mpi.Irecv(parcel.data, parcel.count, parcel.type, from.peer,
+                      from.tag, c.handle(), &request));
+    receipt.code = Complete(request, receipt.status);
     Finish(c, c.signature, from, wrapping, parcel, receipt, posted);
   }
   if (last) EndRun(c);
@@ -94,20 +97,13 @@ void Sendrecv(const Call& c, Text second_signature, int64_t second_digest) {
   uint64_t posted = RequestsPosted();
   Awaiting sending(c.sending, to.peer, to.tag);
   Awaiting receiving(c.receiving, from.peer, from.tag);
-  if (!mpi.overruns &&
-      std::max(c.in().bytes(), c.out().bytes()) < kLongTransferBytes) {
-    receipt.code = mpi.Sendrecv(out.data, out.count, out.type, to.peer, to.tag,
-                                in.data, in.count, in.type, from.peer, from.tag,
-                                c.handle(), &receipt.status);
-    Finish(c, expected, from, inward, in, receipt, posted);
-    return;
-  }
-  // The watchdog must know which half of a long one is still under way.
+  // The watchdog must know which half is still under way.
   Handle receive, send;
   c.Check(mpi.Isend(out.data, out.count, out.type, to.peer, to.tag, c.handle(),
                     &send));
   bool listening = false;
-  for (int sent = 0, received = 0; !sent || !received;) {
+  int sent = 0, received = 0;
+  Poll([&] {
     if (!listening && MayReceive(c, expected, from, inward, c.out().bytes())) {
       c.Check(mpi.Irecv(in.data, in.count, in.type, from.peer, from.tag,
                         c.handle(), &receive));
@@ -116,12 +112,14 @@ void Sendrecv(const Call& c, Text second_signature, int64_t second_digest) {
     Status ignored;
     if (!sent) c.Check(mpi.Test(&send, &sent, &ignored));
     if (sent) sending.End();
-    if (received || !listening) continue;
-    receipt.code = mpi.Test(&receive, &received, &receipt.status);
-    if (!received && receipt.code == 0) continue;
-    Finish(c, expected, from, inward, in, receipt, posted);
-    receiving.End();
-  }
+    if (listening && !received) {
+      receipt.code = mpi.Test(&receive, &received, &receipt.status);
+      if (!received && receipt.code == 0) return false;
+      Finish(c, expected, from, inward, in, receipt, posted);
+      receiving.End();
+    }
+    return sent && received;
+  });
 }
 
 }  // namespace jaxmpi

@@ -34,6 +34,7 @@
   X(Gatherv, int64_t root, Counts counts)                   \
   X(Scatterv, int64_t root, Counts counts)                  \
   X(Neighbours, Counts outgoing, Counts incoming)           \
+  X(AlltoallBoxes, Counts outgoing, Counts incoming)        \
   X(Halo, Counts plan, bool backward)                       \
   X(CountRoutes, int64_t capacity)                          \
   X(Route, bool backward)                                   \

@@ -42,7 +42,8 @@ std::atomic<uint64_t> last_id = 0;
     // Too little may have come to tell a stamp from data.
     bool unsure = wrapping == Wrapping::kBare && bytes < long{sizeof(Stamp)};
     c.Fail("expected %lld bytes from rank %d, but its message is longer%s: %s",
-           bytes, source, unsure ? ", or under differentiation" : "", what.c_str());
+           bytes, source, unsure ? ", or under differentiation" : "",
+           what.c_str());
   }
   long long found = receipt.status.bytes();
   if (wrapping == Wrapping::kStamped && found == bytes) {

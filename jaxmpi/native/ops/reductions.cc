@@ -12,6 +12,7 @@
 #include "core/buffer.h"
 #include "core/extent.h"
 #include "ops/operations.h"
+#include "ops/polled.h"
 
 namespace jaxmpi {
 namespace {
@@ -105,23 +106,24 @@ void ReduceTo(const Call& c, Handle op, int root, char* row, int64_t elements) {
             });
 }
 
-template <typename F>
-void ReduceEverywhere(const Call& c, Handle op, const F& function) {
-  ReduceRow(c, c.in().data, c.out().data, c.in().count,
-            [&](void* source, void* result, int count) {
-              return function(source, result, count, c.in().type, op,
-                              c.handle());
-            });
-}
-
 }  // namespace
 
 void Allreduce(const Call& c, Reducer reducer) {
-  ReduceEverywhere(c, Op(c, reducer), mpi.Allreduce);
+  Handle op = Op(c, reducer);
+  ReduceRow(c, c.in().data, c.out().data, c.in().count,
+            [&](void* source, void* result, int count) {
+              return PolledIfShort(c, mpi.Allreduce, mpi.Iallreduce, source,
+                                   result, count, c.in().type, op);
+            });
 }
 
 void Scan(const Call& c, Reducer reducer) {
-  ReduceEverywhere(c, Op(c, reducer), mpi.Scan);
+  Handle op = Op(c, reducer);
+  ReduceRow(c, c.in().data, c.out().data, c.in().count,
+            [&](void* source, void* result, int count) {
+              return mpi.Scan(source, result, count, c.in().type, op,
+                              c.handle());
+            });
 }
 
 void Reduce(const Call& c, Reducer reducer, int64_t root) {

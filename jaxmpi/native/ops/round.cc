@@ -1,6 +1,7 @@
 #include "ops/round.h"
 
 #include "core/extent.h"
+#include "core/poll.h"
 
 namespace jaxmpi {
 
@@ -38,7 +39,7 @@ void Round::Wait() {
   for (Posted& posted : posted_) {
     Awaiting awaiting(call_.receiving, posted.rank, 0);
     Status status;
-    call_.Check(mpi.Wait(&posted.request, &status));
+    call_.Check(Complete(posted.request, status));
   }
   posted_.clear();
 }

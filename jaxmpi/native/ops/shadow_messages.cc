@@ -1,10 +1,10 @@
 #include "ops/shadow_messages.h"
 
-#include <algorithm>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <vector>
+#include <set>
+#include <tuple>
 
 #include "core/envelope.h"
 #include "core/zero_marks.h"
@@ -17,22 +17,21 @@
 namespace jaxmpi {
 namespace {
 
-// See Span in _ops/requests.py.
-struct OpenSpan {
-  const Communicator* comm;
-  int peer, tag;
-};
-
 std::mutex mutex;
-auto& spans = *new std::vector<OpenSpan>;
+// The communicator, peer and tag of each that is open. See Span in
+// _ops/requests.py.
+auto& spans = *new std::multiset<std::tuple<const Communicator*, int, int>>;
 // For each key that is not unique, which communicator's it has stood for.
 auto& users = *new std::map<uint64_t, std::weak_ptr<const Group>>;
 
 auto FindSpan(const Call& c, const Envelope& envelope) {
-  return std::ranges::find_if(spans, [&](const OpenSpan& span) {
-    return span.comm == c.comm && span.peer == envelope.peer &&
-           TagsMatch(span.tag, envelope.tag);
-  });
+  auto find = [&](int tag) { return spans.find({c.comm, envelope.peer, tag}); };
+  if (auto same = find(envelope.tag); same != spans.end()) return same;
+  if (envelope.tag != mpi.ANY_TAG) return find(mpi.ANY_TAG);
+  auto any = spans.lower_bound({c.comm, envelope.peer, 0});
+  bool fits = any != spans.end() && std::get<0>(*any) == c.comm &&
+              std::get<1>(*any) == envelope.peer;
+  return fits ? any : spans.end();
 }
 
 // A message that never ran has no id, and is known by its key, tag and order.
@@ -101,7 +100,7 @@ void Span(const Call& c, bool opens) {
   if (from.peer == mpi.PROC_NULL) return;
   std::lock_guard lock(mutex);
   if (opens) {
-    spans.push_back({c.comm, from.peer, from.tag});
+    spans.emplace(c.comm, from.peer, from.tag);
   } else if (auto span = FindSpan(c, from); span != spans.end()) {
     spans.erase(span);
   }

@@ -1,5 +1,6 @@
 """From a public function to its operations, through one cached `jit`."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax.extend import core
 from jaxmpi._core.packing import PyTree, strong
 from jaxmpi._core.primitive import Chain, Token
 from jaxmpi._core.site import Site
+from jaxmpi._runtime.communicators import Communicator
 
 
 def run(
@@ -25,7 +27,8 @@ def run(
   is traced before any of it runs, so an error in it leaves no message sent.
   """
   try:
-    return _jitted((site, body, *static.items()), token, *args)
+    jitted = site.comm.cache.get("jit") or _new_jit(site.comm)
+    return jitted((site, body, *static.items()), token, *args)
   except TypeError:
     check_arrays(site, args)
     _check_token(site, token)
@@ -40,14 +43,18 @@ def mpi(key: tuple[Any, ...], token: Token | None, *args: PyTree) -> Any:
   return result if token is None else (result, chain.token)
 
 
-_jitted = jax.jit(mpi, static_argnums=0, inline=True)
+def _new_jit(comm: Communicator) -> Callable[..., Any]:
+  """JAX keeps its programs as long as the function, so each has its own."""
+  own = functools.wraps(mpi)(lambda key, token, *args: mpi(key, token, *args))
+  jitted = comm.cache["jit"] = jax.jit(own, static_argnums=0, inline=True)
+  return jitted
 
 
 def _as_array(x: Any) -> Any:
   # A leaf can be a Python scalar under jax.disable_jit.
   if getattr(x, "dtype", None) == jax.dtypes.float0:
     return x
-  return strong(jax.numpy.asarray(x))
+  return strong(x if isinstance(x, jax.core.Tracer) else jax.numpy.asarray(x))
 
 
 def check_arrays(site: Site, tree: PyTree) -> None:

@@ -106,16 +106,16 @@ class Packed:
     self._grouped = grouped = Grouped(tree, paths)
     arrays = grouped.arrays
     self._shapes = [x.shape[row_count is not None :] for x in arrays]
-    self._sizes = [math.prod(shape) for shape in self._shapes]
-    height = 1 if row_count is None else row_count
     self.text = describe(grouped.paths, grouped.leaves, row_count is not None)
     self.buffers: list[Array] = []
     self.contents: list[Contents] = []
     for dtype, group in grouped.groups.items():
-      leaves = [arrays[i].reshape(height, self._sizes[i]) for i in group]
-      self.buffers.append(columns.join(leaves).astype(wire(dtype)))
-      sizes = tuple(self._sizes[i] for i in group)
-      shape = self._shapes[group[0]] if len(group) == 1 else None
+      shapes = tuple(self._shapes[i] for i in group)
+      rows = columns.join([arrays[i] for i in group], shapes)
+      rows = rows.reshape(1, rows.size) if row_count is None else rows
+      self.buffers.append(rows.astype(wire(dtype)))
+      sizes = tuple(map(math.prod, shapes))
+      shape = shapes[0] if len(group) == 1 else None
       self.contents.append(Contents(self.text, dtype, sizes, shape))
 
   def parts(self) -> list[tuple[Array, Contents]]:
@@ -132,7 +132,8 @@ class Packed:
     ]
     groups = self._grouped.groups
     for (dtype, group), y in zip(groups.items(), buffers, strict=True):
-      y, sizes = y.astype(dtype), [self._sizes[i] for i in group]
-      for i, column in zip(group, columns.split(y, sizes), strict=True):
-        leaves[i] = column.reshape(lead + self._shapes[i])
+      shapes = tuple(self._shapes[i] for i in group)
+      rows = y.astype(dtype).reshape(lead + y.shape[-1:])
+      for i, leaf in zip(group, columns.split(rows, shapes), strict=True):
+        leaves[i] = leaf
     return self._grouped.rebuild(leaves)

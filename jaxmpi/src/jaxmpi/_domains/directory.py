@@ -14,6 +14,8 @@ from jaxmpi._domains.together import together
 
 type Integers = np.ndarray
 
+_BATCH = 1 << 17  # Ids that a rank handles at once. They fit its cache.
+
 
 class Post:
   """Takes an item to each of `dests`, and can bring an answer back for it.
@@ -52,21 +54,56 @@ class Owners(NamedTuple):
   rows: Integers  # Among the ids that the rank owns.
 
 
+def _hashes(ids: Integers, count: int, multiplier: int) -> Integers:
+  mixed = ids.view(np.uint64) * np.uint64(multiplier)
+  mixed >>= np.uint64(32)
+  mixed *= np.uint64(count)
+  mixed >>= np.uint64(32)
+  return mixed.view(np.int64)
+
+
 def _homes(ids: Integers, size: int) -> Integers:
-  mixed = ids.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
-  return (mixed * np.uint64(size) >> np.uint64(32)).view(np.int64)
+  return _hashes(ids, size, 0x9E3779B97F4A7C15)
+
+
+def _batches(ids: Integers, count: int) -> list[Integers]:
+  """The places of the ids of each batch, which another hash chooses."""
+  batch = np.empty(len(ids), np.min_scalar_type(count))
+  for i in range(0, len(ids), _BATCH):
+    batch[i : i + _BATCH] = _hashes(
+      ids[i : i + _BATCH], count, 0xC2B2AE3D27D4EB4F
+    )
+  order = np.argsort(batch, kind="stable")
+  return np.split(order, np.cumsum(np.bincount(batch, minlength=count))[:-1])
 
 
 def find_owners(
   site: Site, comm: MPI.Intracomm, owned: Integers, wanted: Integers
 ) -> Owners:
   """Where each of `wanted` is. It is fastest if they are sorted."""
+  count = np.array(1 + len(owned) // _BATCH)
+  comm.Allreduce(MPI.IN_PLACE, count, MPI.MAX)
+  places = np.empty_like(wanted)
+  batches = _batches(owned, int(count)), _batches(wanted, int(count))
+  for rows, some in zip(*batches, strict=True):
+    places[some] = _places(site, comm, owned[rows], rows, wanted[some])
+  rows, ranks = np.divmod(places, comm.size)
+  return Owners(ranks, rows)
+
+
+def _places(
+  site: Site,
+  comm: MPI.Intracomm,
+  owned: Integers,
+  rows: Integers,
+  wanted: Integers,
+) -> Integers:
+  """For each of `wanted`, one number for its owner and its row there."""
   claims = Post(comm, _homes(owned, comm.size))
   ids = claims.there(owned)
   order = np.argsort(ids)
   ids = ids[order]
-  # One number for a rank and a row.
-  places = claims.there(np.arange(len(owned)) * comm.size + comm.rank)[order]
+  places = claims.there(rows * comm.size + comm.rank)[order]
   with together(comm):
     for i in np.flatnonzero(ids[1:] == ids[:-1])[:1]:
       a, b = sorted(places[i : i + 2] % comm.size)
@@ -84,5 +121,4 @@ def find_owners(
     for orphan in wanted[answers < 0][:1]:
       found = f"that no rank owns id {orphan}"
       raise ValueError(site.fault("an owner for each needed id", found))
-  rows, ranks = np.divmod(answers, comm.size)
-  return Owners(ranks, rows)
+  return answers

@@ -35,7 +35,9 @@ def digest(program: Program) -> str:
       return None
     labels = NONE.union(*(its for its in operands if its != _LOCAL))
     if labels >= _LOCAL:  # It may be local, and its like may be more on a peer.
-      doubtful.add(repr((eqn.primitive.name, _params(eqn), sorted(set(inputs)))))
+      doubtful.add(
+        repr((eqn.primitive.name, _params(eqn), sorted(set(inputs))))
+      )
     else:
       notes[path] = repr((eqn.primitive.name, _params(eqn), inputs))
     return [labels] * len(eqn.outvars)

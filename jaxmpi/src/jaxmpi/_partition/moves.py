@@ -11,15 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmpi._core.primitive import Chain, Operation
+from jaxmpi._core.primitive import Chain
 from jaxmpi._core.site import Site
 from jaxmpi._domains.specs import Shape
+from jaxmpi._ops import boxes
 from jaxmpi._ops.allreduce import Allreduce
 from jaxmpi._ops.collective import collective
 from jaxmpi._ops.neighbours import Neighbours
 from jaxmpi._ops.reduction import reduction
 from jaxmpi._ops.rooted import Bcast
-from jaxmpi._ops.uneven import Allgatherv, Alltoallv, move_rows
+from jaxmpi._ops.uneven import Allgatherv, move_rows
 from jaxmpi._partition import runs
 from jaxmpi._partition.layouts import Cut, Layout, Ranks
 from jaxmpi._partition.runs import Runs, Spans
@@ -69,7 +70,7 @@ def _chain(site: Site, *about: Any) -> Chain:
 def move(
   site: Site, x: Array, shape: Shape, have: Layout, want: Layout
 ) -> Array:
-  """From this rank's block under `have`, gives its block under `want`."""
+  """From this rank's block under `have`, gives that under `want`."""
   rank, size = site.comm.rank, site.comm.size
   held, wanted = have.box(shape, rank), want.box(shape, rank)
   if set(have.cuts) <= set(want.cuts):
@@ -83,6 +84,14 @@ def move(
   peers = peers[have.replica(peers) == have.replica(rank)]
   outgoing = _overlaps(held, want, shape, peers)
   incoming = _overlaps(wanted, have, shape, peers)
+  axes = {cut.ranks: cut.axis for cut in have.cuts}
+  transposes = any(axes.get(c.ranks, c.axis) != c.axis for c in want.cuts)
+  if transposes or max(len(outgoing), len(incoming)) > _MOST_SLICES:
+    plans = _plan(held, outgoing), _plan(wanted, incoming)
+    flat = move_rows(chain, x.ravel(), boxes.AlltoallBoxes(*plans), x.size)
+    return flat.reshape(_shape(wanted))
+
+  # Only the edges travel. XLA may fuse the rest into what uses the result.
   pieces = (
     {rank: _part(x, held, outgoing.pop(rank))} if rank in outgoing else {}
   )
@@ -91,10 +100,7 @@ def move(
   sent[list(outgoing)] = [math.prod(_shape(box)) for box in outgoing.values()]
   received[list(shapes)] = [*map(math.prod, shapes.values())]
 
-  op: Operation = Neighbours.from_counts(sent, received)
-  axes = {cut.ranks: cut.axis for cut in have.cuts}
-  if any(axes.get(cut.ranks, cut.axis) != cut.axis for cut in want.cuts):
-    op = Alltoallv(tuple(sent.tolist()), tuple(received.tolist()))
+  op = Neighbours.from_counts(sent, received)
   parts = [_part(x, held, box).ravel() for box in outgoing.values()]
   nothing = jnp.zeros(0, x.dtype)
   flat = move_rows(
@@ -106,6 +112,14 @@ def move(
   if not pieces:
     return jnp.zeros(_shape(wanted), x.dtype)
   return _assembled([(incoming[r], pieces[r]) for r in sorted(pieces)])
+
+
+def _plan(block: Box, parts: dict[int, Box]) -> tuple[int, ...]:
+  inside = {
+    peer: [runs.merged(runs.count_before(*pair)) for pair in zip(block, box)]
+    for peer, box in parts.items()
+  }
+  return boxes.plan(_shape(block), inside)
 
 
 def _shape(box: Box) -> Shape:

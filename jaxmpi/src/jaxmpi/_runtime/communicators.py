@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import sys
 import threading
+from typing import Any
 
 from mpi4py import MPI
 
@@ -23,6 +24,8 @@ class Communicator:
   id: int
   rank: int
   size: int
+  # What is of no use once it is freed, unless another takes over its id.
+  cache: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
 
 @dataclasses.dataclass
@@ -158,6 +161,8 @@ def _on_free(comm: MPI.Comm, keyval: int, handle: int) -> None:
   native.jaxmpi_remove_communicator(record.address)
   if communicator and _sole_user.pop(communicator, 0) == threading.get_ident():
     _spare[communicator.rank, communicator.size].append(communicator)
+  elif communicator:
+    communicator.cache.clear()
 
 
 def _on_finalize(comm: MPI.Comm, keyval: int, value: None) -> None:

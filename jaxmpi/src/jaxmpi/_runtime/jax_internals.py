@@ -14,7 +14,7 @@ if not hasattr(ad, "linear_map_hooks"):
     "repository's URL."
   )
 
-from jax._src import effects
+from jax._src import effects, ordered_dispatch
 from jax._src.ad_checkpoint import remat_p
 from jax._src.config import int_state, while_loop_states
 from jax._src.core import Primitive, Trace, positional_effects, trace_ctx
@@ -135,5 +135,6 @@ def register_ordered_effect(effect_type: type[effects.Effect]) -> None:
     effects.control_flow_allowed_effects,
     effects.custom_derivatives_allowed_effects,
     effects.remat_allowed_effects,
+    ordered_dispatch.direct_effects,
   ):
     registry.add_type(effect_type)

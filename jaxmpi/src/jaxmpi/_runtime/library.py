@@ -76,6 +76,8 @@ def load(world: MPI.Intracomm) -> None:
     )
   visitor = CFUNCTYPE(None, c_char_p, c_char_p, c_void_p)
   native.jaxmpi_each_handler(visitor(_register))
+  for name in map(target, ("join", "split")):
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(native, name)))
 
 
 def start(check: bool, timeout: float) -> None:
@@ -98,10 +100,19 @@ def _constants(world: MPI.Intracomm) -> dict[str, Any]:
     "max_tag": max_tag,
     "handle_bytes": MPI._sizeof(MPI.Comm),
     "overruns": MPI.get_vendor()[0] == "Open MPI",  # See native/ops/parcel.h.
+    # See native/ops/polled.h.
+    "polls_faster": MPI.get_vendor()[0] == "MPICH" and _is_on_one_host(world),
     "status_bytes": MPI._sizeof(MPI.Status),
     "status_source_word": words.index(status.source),
     "status_tag_word": words.index(status.tag),
   }
+
+
+def _is_on_one_host(world: MPI.Intracomm) -> bool:
+  host = world.Split_type(MPI.COMM_TYPE_SHARED)
+  is_all = host.size == world.size
+  host.Free()
+  return is_all
 
 
 def _register(handler: bytes, names: bytes, address: int) -> None:
