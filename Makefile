@@ -6,16 +6,17 @@ FILES =
 SUITE =
 CASES =
 JAX =
+DELAY =
 
 # Values travel unexpanded in the environment, so no shell ever parses them.
-$(foreach name,MPI TESTS FILES SUITE CASES JAX JAX_TESTS PYTHON,\
+$(foreach name,MPI TESTS FILES SUITE CASES JAX DELAY JAX_TESTS PYTHON,\
   $(eval override $(name) := $$(value $(name)))$(eval export $(name)))
 
 RUN = @sh build/python.sh build/cli.py $@
 
 .NOTPARALLEL:
-.PHONY: help demo test test-sanitized test-races wheel format lint import export \
-  check-export check-patches test-upstream test-downstream bench \
+.PHONY: help demo test test-sanitized test-races test-hosts docs wheel format \
+  lint import export check-export check-patches test-upstream test-downstream bench \
   benchmark-overhead bump bump-continue bump-abort clean
 
 help: ## List the targets
@@ -32,6 +33,12 @@ test-sanitized: ## Run MPI tests under AddressSanitizer and UBSan [TESTS=...]
 
 test-races: ## Run the tests of threads under ThreadSanitizer [TESTS=...]
 	$(RUN) "$$TESTS"
+
+test-hosts: ## Test across two network namespaces, as root [DELAY=ms] [TESTS=...]
+	$(RUN) "$$DELAY" "$$TESTS"
+
+docs: ## Build the manual as a site, in site/
+	$(RUN)
 
 wheel: ## Build the jax and jaxmpi wheels, and their constraints, in dist/
 	$(RUN)

@@ -12,7 +12,9 @@ import downstream_tests
 import environments
 import extension
 import fork_wheel
+import hosts
 import lint
+import manual
 import native
 import patch_tests
 import sdist
@@ -38,6 +40,10 @@ _SANITIZED_SAMPLE = [
   "tests/mpi/staging_test.py",
   "tests/mpi/messages_test.py::MessagesTest",
   "tests/mpi/nonblocking_test.py::NonblockingTest",
+  "tests/mpi/grid_test.py::GridTest::test_pytree_is_a_call_for_each_dtype",
+  "tests/mpi/grid_test.py::StagedGridTest",
+  "tests/mpi/meshes_test.py::StagedMeshesTest",
+  "tests/mpi/on_global_test.py::OnGlobalTest::test_fft_is_by_alltoall2",
   "tests/mpi/load_test.py::LoadTest",
   "tests/mpi/failures_test.py::ExitTest",
 ]
@@ -106,6 +112,16 @@ def test_races(selection: str) -> None:
   _test_under("thread", _words(selection) or ["tests/mpi/threads_test.py"])
 
 
+def test_hosts(delay: str, selection: str) -> None:
+  job = hosts.read_delay(delay), _words(selection)
+  hosts.require_rights()
+  hosts.check(_python(environments.DEFAULT_MPI, tools=True), *job)
+
+
+def docs() -> None:
+  manual.build(_python(environments.DEFAULT_MPI, tools=True))
+
+
 def format_() -> None:
   environments.with_fork()
   lint.format_all()
@@ -169,7 +185,13 @@ def bench() -> None:
 
 @locked(LOCK)
 def clean() -> None:
-  for folder in (DIST, CACHE, *ROOT.glob(".venv-*"), ROOT / ".venv"):
+  for folder in (
+    DIST,
+    CACHE,
+    manual.SITE,
+    *ROOT.glob(".venv-*"),
+    ROOT / ".venv",
+  ):
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -179,6 +201,8 @@ _JOBS: dict[str, Callable[..., None]] = {
   "wheel": wheel,
   "test-sanitized": test_sanitized,
   "test-races": test_races,
+  "test-hosts": test_hosts,
+  "docs": docs,
   "format": format_,
   "lint": lint_,
   "import": import_,

@@ -65,7 +65,11 @@ void Call::FailInMpi(int code) const {
   char text[8192] = "";
   int length = 0;
   mpi.Error_string(code, text, &length);
-  Report("MPI reports: %s", text);
+  std::string peer;
+  for (int rank : {sending.load().rank, receiving.load().rank}) {
+    if (rank >= 0) peer = "\n  It was waiting for peer " + std::to_string(rank);
+  }
+  Report("MPI reports: %s%s", text, peer.c_str());
   // The usual cause is that ranks differ, which the watchdogs are about to say.
   if (collective() && comm->size > 1) {
     std::this_thread::sleep_for(std::chrono::seconds(3));

@@ -5,11 +5,11 @@ of the gradient of the sum of all ranks' losses.
 
 Every operation takes a pytree of arrays, and two keywords:
 
-  comm: an intracommunicator of mpi4py. The default is a private duplicate of
-    `COMM_WORLD`, which makes importing this package collective.
-  token: from `jax.lax.create_token`. With one, a call returns
-    `(result, token)`, or only the token where the result is None. Calls run in
-    program order without it.
+- `comm`: an intracommunicator of mpi4py. The default is a private duplicate of
+  `COMM_WORLD`, which makes importing this package collective.
+- `token`: from `jax.lax.create_token`. With one, a call returns
+  `(result, token)`, or only the token where the result is None. Calls run in
+  program order without it.
 
 In the docstrings, `P` is the size of the communicator.
 """
