@@ -75,7 +75,7 @@ def halo() -> None:
     mine, loss = grid.slices, functools.partial(heat.loss, grid=grid)
     args = truth[mine], start[:, *mine], start[:, *mine]
     alone = functools.partial(heat.misfit, pad=heat.pad_whole)
-    programs = jax.grad(loss), loss, jax.grad(alone), alone
+    programs: Any = jax.grad(loss), loss, jax.grad(alone), alone
     times = medians(
       {
         str(i): functools.partial(repeated, jax.jit(f), args)

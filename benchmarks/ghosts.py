@@ -66,7 +66,8 @@ def gathers() -> None:
       "jaxmpi": functools.partial(by_jaxmpi, plan, x),
       "mpi4py": functools.partial(by_mpi4py, rows, x),
     }
-    np.testing.assert_array_equal(*(make(1)() for make in makers.values()))
+    got, expected = (make(1)() for make in makers.values())
+    np.testing.assert_array_equal(got, expected)
     ours, theirs = per_call(dict(makers), 9).values()
     show(
       f"Ghosts.gather of {needed} rows of shape {shape}: "

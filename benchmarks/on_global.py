@@ -73,7 +73,7 @@ def on_one_process(grid: jaxmpi.Grid, b: Array) -> Array:
 def compiled(
   f: Callable[..., Array], grid: jaxmpi.Grid
 ) -> tuple[Any, float, float]:
-  """The program, and the least seconds to trace and lower it, and to compile."""
+  """The program, and the least seconds to lower it and to compile it."""
   times = []
   for _ in range(3):
     jax.clear_caches()
@@ -84,7 +84,8 @@ def compiled(
     middle = time.process_time()
     program = lowered.compile()
     times.append((middle - start, time.process_time() - middle))
-  return program, *np.min(times, 0)
+  lower, build = np.min(times, 0)
+  return program, lower, build
 
 
 def reductions_in_a_step(program: Any) -> int:
@@ -106,8 +107,9 @@ def against_hand() -> None:
     memory = [m.temp_size_in_bytes + 2 * m.output_size_in_bytes for m in used]
     show(
       f"cg on blocks of {n} x {n}: {ratio:.2f} of the time by hand, "
-      f"{memory[0] / memory[1]:.2f} of the memory, {reductions_in_a_step(ours)} "
-      f"reductions a step for {reductions_in_a_step(hand)}. It traces and "
+      f"{memory[0] / memory[1]:.2f} of the memory, "
+      f"{reductions_in_a_step(ours)} reductions a step for "
+      f"{reductions_in_a_step(hand)}. It traces and "
       f"compiles in {sum(costs) / sum(alone):.2f} of the time on one process"
     )
 
@@ -129,7 +131,8 @@ def growth() -> None:
           f, jaxmpi.Grid(np.multiply(dims, 64).tolist(), dims=dims)
         )
       show(
-        f"{f.__name__} for {size} ranks: lowers in {lower:.2f} s, compiles in {build:.2f} s"
+        f"{f.__name__} for {size} ranks: lowers in {lower:.2f} s, "
+        f"compiles in {build:.2f} s"
       )
 
 

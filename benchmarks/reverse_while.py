@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array, lax
 
 TURNS = 7
-STATES = jax.config.jax_while_loop_states  # type: ignore[attr-defined]
+STATES = jax.config.jax_while_loop_states
 LOOPS: dict[str, Callable[..., Any]] = {
   "fork": lax.while_loop,
   "Equinox": functools.partial(

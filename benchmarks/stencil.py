@@ -123,8 +123,9 @@ def main(name: str) -> None:
         print(
           f"{name}, {' x '.join(map(str, block))}, "
           f"{'gradient' if gradient else 'forward'}: "
-          f"{1e6 * statistics.median(ours):.0f} us a step, {ratios[0]:.2f} of one "
-          f"block that wraps, {ratios[1]:.2f} of one with no halo",
+          f"{1e6 * statistics.median(ours):.0f} us a step, "
+          f"{ratios[0]:.2f} of one block that wraps, "
+          f"{ratios[1]:.2f} of one with no halo",
           flush=True,
         )
 

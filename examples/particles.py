@@ -37,7 +37,7 @@ class Particles(NamedTuple):
 
 
 def cloud(position: Array, origin: Any) -> tuple[tuple[Array, ...], Array]:
-  """The four cells around each particle, from `origin`, and its share in each."""
+  """Each particle's four cells, counted from `origin`, and their shares."""
   cell = jnp.floor(position)
   shares = jnp.prod(1 - jnp.abs((position - cell)[:, None] - CORNERS), -1)
   return jnp.unstack(
@@ -89,7 +89,7 @@ def owner(position: Array, grid: jaxmpi.Grid) -> Array:
 def loss(
   velocity: Array, position: Array, grid: jaxmpi.Grid, capacity: int
 ) -> Array:
-  """How uneven the whole mesh ends. This rank's particles may start anywhere."""
+  """How uneven the mesh ends. This rank's particles may start anywhere."""
 
   def migrate(p: Particles) -> Particles:
     dest = jnp.where(p.mass > 0, owner(p.position, grid), MPI.PROC_NULL)

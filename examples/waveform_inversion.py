@@ -47,7 +47,7 @@ def make_survey(n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def simulate(
   speed: Array, source: Array, receivers: Array, pad: Map, n: int
 ) -> Array:
-  """What the receivers record of one shot. `pad` adds two cells on each side."""
+  """What the receivers record of one shot. `pad` adds a halo of two cells."""
 
   def laplacian(u: Array) -> Array:
     wide, (rows, columns) = pad(u), u.shape
@@ -69,14 +69,14 @@ def simulate(
 
 
 def record(
-  speed: Array, sources: Array, receivers: Array, pad: Map, n: int
+  speed: Array, sources: Any, receivers: Any, pad: Map, n: int
 ) -> Array:
   return jax.vmap(lambda s: simulate(speed, s, receivers, pad, n))(sources)
 
 
 def make_misfit(n: int, model: jaxmpi.Grid) -> Map:
   """The misfit of all shots, as a function of this rank's block of `model`."""
-  group = MPI.COMM_WORLD.Split(rank % GROUPS)
+  group = MPI.Intracomm(MPI.COMM_WORLD.Split(rank % GROUPS))
   grid = jaxmpi.Grid((n, n), comm=group)
   truth, sources, receivers = make_survey(n)
   run = functools.partial(

@@ -22,7 +22,7 @@ class HostsTest(absltest.TestCase):
       ctypes.c_double.in_dll(native, "jaxmpi_notice_seconds").value = 1
       grid = jaxmpi.Grid((8,))
       step = lambda: grid.pad(jnp.ones(4)).block_until_ready()
-      link = lambda state: subprocess.run(["ip", "link", "set", "{LINK}", state])
+      link = lambda to: subprocess.run(["ip", "link", "set", "{LINK}", to])
       step()
       world.Barrier()
       if rank == 0:

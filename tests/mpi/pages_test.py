@@ -36,11 +36,13 @@ PAGES = {
     "whole.shape == (10, 5) and halo == 3 - rank and step(u).shape == (3,)",
   ),
   "docs/gradients.md": (
-    "x, c, weights, batch, u = 1.0 + rank, 1 + 2 * rank, 2.0, 1.0 + rank, jnp.ones(2)\n"
+    "x, c, u = 1.0 + rank, 1 + 2 * rank, jnp.ones(2)\n"
+    "weights, batch = 2.0, 1.0 + rank\n"
     "model_loss, advance = lambda w, x: w * x, lambda u, dt: u / (1 + dt)\n"
     "step = spin_up = f = lambda u: jaxmpi.allreduce(u) / 2\n"
     "cfl, dx, end = 0.5, 0.1, 0.2",
-    "gradient == 1.5 and checked(2.0) == 3 and jax.grad(lambda u: solve(u)[0])(u)[0] > 0",
+    "gradient == 1.5 and checked(2.0) == 3 "
+    "and jax.grad(lambda u: solve(u)[0])(u)[0] > 0",
   ),
   "docs/solvers.md": (
     "dx = 1.0",

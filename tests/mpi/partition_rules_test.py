@@ -1,7 +1,7 @@
 """Each rule of on_global agrees with the whole array, in value and gradient.
 
-So do random programs of them. RANDOM_CASES=20 tries that many shapes and layouts
-for each rule and number of ranks, and ten times as many programs.
+So do random programs of them. RANDOM_CASES=20 tries that many shapes and
+layouts for each rule and number of ranks, and ten times as many programs.
 """
 
 import os

@@ -182,8 +182,8 @@ mpi_effect = MpiEffect()
 mpi_p = core.Primitive("mpi")
 mpi_p.multiple_results = True
 jax_internals.simple_impl(mpi_p)
-# The primitives that send messages themselves. Each takes a token first, and has
-# a `site`.
+# The primitives that send messages themselves. Each takes a token first, and
+# has a `site`.
 callers = {mpi_p}
 
 

@@ -1,8 +1,8 @@
 """Lowers a short loop around a message with two steps in each iteration.
 
-XLA keeps a loop's state in one buffer. If a step reads its state while it writes
-the next, as `sendrecv` does, XLA copies it once for each step. In two steps, two
-buffers take turns and nothing is copied.
+XLA keeps a loop's state in one buffer. If a step reads its state while it
+writes the next, as `sendrecv` does, XLA copies it once for each step. In two
+steps, two buffers take turns and nothing is copied.
 """
 
 import functools
@@ -52,7 +52,7 @@ def _is_short(step: core.Jaxpr) -> bool:
 
 
 def _sends(jaxpr: core.Jaxpr, state: list[Any]) -> bool:
-  """Whether one of `state`, but for its shape, is a call's operand or result."""
+  """Whether a call takes or gives one of `state`, or a reshape of it."""
   same = set(map(id, state))
   views = [eqn for eqn in jaxpr.eqns if eqn.primitive in _VIEWS]
   for eqn in views + views[::-1]:

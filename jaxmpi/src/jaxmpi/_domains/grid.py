@@ -1,7 +1,7 @@
 """A regular grid that is cut into a block for each rank."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -62,8 +62,8 @@ class Grid(Spec):
       raise ValueError(site.fault("a shape of positive lengths", cells))
     ndim = len(cells)
     if not np.iterable(periodic):
-      periodic = [periodic] * ndim  # type: ignore[list-item]
-    flags = [int(p) if isinstance(p, np.bool_) else p for p in periodic]  # type: ignore[union-attr]
+      periodic = [periodic] * ndim
+    flags = [int(p) if isinstance(p, np.bool_) else p for p in periodic]
     self.periodic = tuple(map(bool, _integers(site, "periodic", flags, ndim)))
     given = _integers(site, "dims", [0] * ndim if dims is None else dims, ndim)
     counts = tuple(
@@ -75,7 +75,7 @@ class Grid(Spec):
     )
     super().__init__(site, comm, named, counts)
 
-  def _key(self) -> Hashable:
+  def _key(self) -> tuple[Any, ...]:
     return super()._key(), self.periodic
 
   def __repr__(self) -> str:
@@ -243,7 +243,7 @@ def _pad(
     return results
 
   def refill(x: Array, pairs: np.ndarray) -> Array:
-    inner = jax.lax.slice(x, pairs[:, 0], x.shape - pairs[:, 1])
+    inner = jax.lax.slice(x, [*pairs[:, 0]], [*(x.shape - pairs[:, 1])])
     return jnp.pad(inner, pairs, mode)
 
   tree.arrays = each(jnp.pad, tree.arrays, [[a.width] * 2 for a in axes])
@@ -257,7 +257,7 @@ def _pad(
 def _map(f: Any, tree: PyTree, leaf_axes: Sequence[Shape], last: Any) -> PyTree:
   leaves, structure = jax.tree.flatten(tree)
   pairs = zip(leaves, leaf_axes, strict=True)
-  return structure.unflatten([f(x, axes, last) for x, axes in pairs])
+  return jax.tree.unflatten(structure, [f(x, axes, last) for x, axes in pairs])
 
 
 def _gather(chain: Chain, block: PyTree, grid: Grid, op: Operation) -> PyTree:

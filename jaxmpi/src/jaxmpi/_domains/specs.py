@@ -1,7 +1,7 @@
 """Says which block of a whole array each rank holds."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -54,7 +54,7 @@ class Spec:
     """The communicator that was given, or else `COMM_WORLD`."""
     return communicators.whole_world if self._comm is None else self._comm
 
-  def _key(self) -> Hashable:
+  def _key(self) -> tuple[Any, ...]:
     return type(self), self._communicator, self.axes, self.counts
 
   def __eq__(self, other: object) -> bool:
@@ -147,7 +147,8 @@ def for_leaves(
   site: Site, prefix: PyTree, tree: PyTree, name: str
 ) -> list[Spec | None]:
   """The spec of each leaf of `tree`, from the argument `name`."""
-  specs, outer = given(site, prefix, name), jax.tree.structure(prefix, _is_none)
+  specs = given(site, prefix, name)
+  outer: Any = jax.tree.structure(prefix, _is_none)
   try:
     subtrees = outer.flatten_up_to(tree)
   except ValueError:

@@ -81,7 +81,7 @@ class Leaf:
     elif data.dtype != self.dtype:  # NumPy refuses a scalar that does not fit.
       data = np.array(data.item(), self.dtype)
     if is_key(x):
-      return jax.random.wrap_key_data(data, dtype=x.dtype)
+      return jax.random.wrap_key_data(jax.numpy.asarray(data), dtype=x.dtype)
     if isinstance(x, np.ndarray | np.generic):
       return data if isinstance(x, np.ndarray) else data[()]
     return jnp.asarray(data, self.dtype)

@@ -24,4 +24,4 @@ def together(comm: MPI.Intracomm) -> Iterator[None]:
   plain = type(error).__module__ == "builtins" and isinstance(error, _KINDS)
   copy = error if plain else RuntimeError(f"on rank {comm.rank}: {error!r}")
   copy = comm.bcast(copy, int(first))
-  raise error or copy  # type: ignore[misc]
+  raise error or copy

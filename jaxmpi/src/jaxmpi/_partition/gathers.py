@@ -13,7 +13,7 @@ _LIBRARIES = sysconfig.get_path("purelib")
 
 
 class GatherWarning(UserWarning):
-  """`on_global` gathers an array. The result is right, but takes more memory."""
+  """`on_global` gathers an array. The result is right, but takes memory."""
 
 
 class Gather(NamedTuple):

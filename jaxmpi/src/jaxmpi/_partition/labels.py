@@ -24,7 +24,7 @@ from jaxmpi._runtime.wire import Reducer
 type Labels = Sequence[Hashable | None]
 type Choice = dict[Ranks, tuple[Hashable, Runs]]
 type Arrays = Sequence[Array]
-# From this rank's operands and the shape of its first result, gives its results.
+# Gives this rank's results, from its operands and its first result's shape.
 type Apply = Callable[[Arrays, Shape], Arrays]
 
 
@@ -108,7 +108,7 @@ class Reduction:
 
   @classmethod
   def by(cls, reducer: Reducer, dtype: Any) -> "Reduction":
-    if dtype == bool:
+    if jnp.issubdtype(dtype, jnp.bool_):
       reducer = _LOGICAL[reducer]
     f = _LOCAL[reducer]
     unordered = reducer in (Reducer.MAX, Reducer.MIN) and jnp.issubdtype(

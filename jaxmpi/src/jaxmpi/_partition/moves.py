@@ -192,7 +192,7 @@ def stack_and_reduce(
   over: Sequence[Ranks],
   reduce: Callable[[Sequence[Array]], Sequence[Array]],
 ) -> Sequence[Array]:
-  """The same for any layout. `reduce` takes stacks, and removes their axis 0."""
+  """The same for any layout. `reduce` removes axis 0 of some stacks."""
   want = layout.with_axis(0)
 
   def along(xs: Sequence[Array], ranks: Ranks) -> Sequence[Array]:

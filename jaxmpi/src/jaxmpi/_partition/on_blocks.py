@@ -54,7 +54,8 @@ def on_blocks(
     site = call_site("on_blocks", comm, outlives_call=True)
     operands = Leaves.of_arguments(site, args, in_specs)
     avals, ins = operands.across(are_blocks=False)
-    anchors, found = around.anchors(), []
+    anchors = around.anchors()
+    found: list[Any] = []
 
     def flat(*xs: Any) -> list[Any]:
       with scope.entered(None):

@@ -48,7 +48,8 @@ def on_global(
     ]
     operands = Leaves.of_arguments(site, args, in_specs)
     avals, ins = operands.across(are_blocks=True)
-    inside, found = scope.Scope(outside=scope.traces()), []
+    inside = scope.Scope(outside=scope.traces())
+    found: list[Any] = []
     inside.specs += filter(None, given)
 
     def flat(anchor: Any, *xs: Any) -> list[Any]:

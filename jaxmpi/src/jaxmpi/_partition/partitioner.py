@@ -175,7 +175,7 @@ class Partitioner:
     if name not in rules and not primitives.is_elementwise(eqn):
       if (definition := self._definition(eqn)) is not None:
         return self.evaluate(definition, args)
-    avals = [v.aval for v in eqn.outvars]
+    avals: list[Any] = [v.aval for v in eqn.outvars]
     if any(value.layout == LOCAL for value in args):
       for value in args:
         self.at(Value(value.aval, layout=LOCAL), value.cut)  # It may raise.

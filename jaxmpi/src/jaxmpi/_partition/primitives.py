@@ -15,8 +15,8 @@ _ELEMENTWISE = """
   add_any clamp convert_element_type name select_n sharding_constraint
   stop_gradient
 """.split()
-# On floats, these give the same bits however XLA fuses them. A product does not,
-# as it may become part of a fused multiply-add.
+# On floats, these give the same bits however XLA fuses them. A product does
+# not, as it may become part of a fused multiply-add.
 _EXACT = """
   abs add add_any broadcast_in_dim concatenate conj convert_element_type copy
   dynamic_slice dynamic_update_slice eq gather ge gt imag is_finite le lt max

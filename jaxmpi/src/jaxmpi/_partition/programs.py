@@ -142,7 +142,7 @@ class Leaves:
 
   def rebuild(self, arrays: Iterable[Any]) -> PyTree:
     others = pick(self._leaves, opposite(self._mask))
-    return self._tree.unflatten(merge(self._mask, arrays, others))
+    return jax.tree.unflatten(self._tree, merge(self._mask, arrays, others))
 
   def across(self, are_blocks: bool) -> tuple[list[Any], list[Layout]]:
     """Checks the arrays. Gives their types on the other side, and layouts."""

@@ -28,7 +28,7 @@ from jaxmpi._transforms import checkpoint, jacobians
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-  """What the primitive knows beside its program. Its first operand is a token."""
+  """What the primitive knows beside its program. It takes a token first."""
 
   declared: Declared
   # If it is a derivative: how many operands come before the linear ones.
@@ -73,7 +73,8 @@ def _partitioned(
   outs: Sequence[Layout | None],
 ) -> tuple[core.Jaxpr, tuple[Layout, ...], list[gathers.Gather]]:
   """This rank's program, and the layouts of its results. None is for any."""
-  p, found = Partitioner(site, call.declared), []
+  p = Partitioner(site, call.declared)
+  found: list[Any] = []
 
   def run(*xs: Any) -> list[Any]:
     args = [
@@ -91,7 +92,7 @@ def _partitioned(
 
   blocks = map(functools.partial(_block_aval, site), jaxpr.in_avals, ins)
   with scope.entered(scope.Scope()):
-    return jax.make_jaxpr(run)(*blocks), tuple(found), p.gathers  # type: ignore[return-value]
+    return jax.make_jaxpr(run)(*blocks), tuple(found), p.gathers
 
 
 def _run(
@@ -116,7 +117,7 @@ def _is_forced(program: Program, call: Call) -> list[bool]:
   """
   return [
     i >= call.residuals
-    and (bool(layout.cuts) or (layout == LOCAL and not aval.size))  # type: ignore[attr-defined]
+    and (bool(layout.cuts) or (layout == LOCAL and not aval.size))
     for i, (aval, layout) in enumerate(zip(program.jaxpr.in_avals, program.ins))
   ]
 
@@ -139,7 +140,7 @@ def _linearized(
     return [*ys, *residuals]
 
   def tangent(*xs: Any) -> Any:
-    return trees[0].unflatten(xs[: len(saved)])(*xs[len(saved) :])
+    return jax.tree.unflatten(trees[0], xs[: len(saved)])(*xs[len(saved) :])
 
   with scope.entered(scope.Scope()):
     first = jax.make_jaxpr(forward)(*avals)
@@ -288,7 +289,7 @@ def _partial_eval(
   staged: Sequence[bool],
   eqn: core.JaxprEqn,
 ) -> Any:
-  """Only `jaxmpi.checkpoint` runs it again, and only if messages are all it does."""
+  """Only `jaxmpi.checkpoint` reruns it, and only if it has no other effect."""
   yes, no = [True] * len(eqn.outvars), [False] * len(eqn.outvars)
   saved = [v for v, has in zip(eqn.invars, staged, strict=True) if not has]
   call = eqn.params["call"]

@@ -24,13 +24,15 @@ _FAULTS = {
   "jacfwd": (
     "the input of jacfwd or hessian to reach a message only by from_shared",
     "Each column of the Jacobian would be a sum over ranks. For the whole "
-    "Jacobian, take it inside jaxmpi.on_global. To move all ranks at once, use vmap of jvp.",
+    "Jacobian, take it inside jaxmpi.on_global. To move all ranks at once, "
+    "use vmap of jvp.",
   ),
   "jacrev": (
     "the result of jacrev to be a scalar, or to follow a message only by "
     "sum_to_shared",
     "Each row of the Jacobian would be a sum over ranks. For the whole "
-    "Jacobian, take it inside jaxmpi.on_global. To move all ranks at once, use vmap of vjp.",
+    "Jacobian, take it inside jaxmpi.on_global. To move all ranks at once, "
+    "use vmap of vjp.",
   ),
 }
 

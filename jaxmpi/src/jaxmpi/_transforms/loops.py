@@ -154,7 +154,9 @@ def _communicators(jaxpr: core.Jaxpr) -> Iterator[Communicator]:
 def _compare_schedules(comm: Communicator, count: Array) -> None:
   """On different schedules, a replay would get another step's message."""
   numbers = jnp.stack([count, np.int32(jax_internals.while_loop_states.value)])
-  digits = jnp.ravel(numbers[:, None] >> np.int32([0, 8, 16, 24]) & 255)
+  digits = jnp.ravel(
+    numbers[:, None] >> np.arange(0, 32, 8, dtype=np.int32) & 255
+  )
   sizes = (1,) * len(digits)
   text = "the number of steps of a while_loop, and jax_while_loop_states"
   contents = Contents(text, np.dtype(np.float32), sizes)

@@ -57,9 +57,10 @@ def silenced(eqn: core.JaxprEqn, is_used: bool) -> core.JaxprEqn | None:
     return eqn
   if is_used or eqn.primitive in callers:
     raise NotImplementedError(
-      "jaxmpi runs a function again to differentiate on_blocks, or a while_loop "
-      f"that communicates. That would repeat the effect of {eqn.primitive}, "
-      "whose result it needs. Move that call out, or use lax.scan."
+      "jaxmpi runs a function again to differentiate on_blocks, or a "
+      "while_loop that communicates. That would repeat the effect of "
+      f"{eqn.primitive}, whose result it needs. Move that call out, or use "
+      "lax.scan."
     )
   return None
 

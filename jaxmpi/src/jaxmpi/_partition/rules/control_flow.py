@@ -1,8 +1,9 @@
 """Calls, branches and loops."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +66,8 @@ def _values(
   return [value(*parts) for parts in zip(avals, xs, states, strict=True)]
 
 
-class _Traced(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Traced:
   found: States  # Of its results.
   jaxpr: core.Jaxpr  # It returns them only if they fit what was wanted.
 
@@ -86,7 +88,8 @@ def _trace(
   wanted: States,
 ) -> _Traced:
   """Partitions a body. It takes `consts`, and then values in `states`."""
-  avals, found = jaxpr.in_avals[len(consts) :], []
+  avals = jaxpr.in_avals[len(consts) :]
+  found: list[State] = []
 
   def body(*xs: Any) -> list[Array]:
     results = p.evaluate(jaxpr, [*consts, *_values(avals, xs, states)])
@@ -250,7 +253,7 @@ def _while(p: Partitioner, eqn: JaxprEqn, args: Values) -> Values:
 
 
 def _is_plain(jaxpr: core.Jaxpr) -> bool:
-  """Whether it surely has no `on_blocks`, whose constants may differ by rank."""
+  """Whether it surely has no `on_blocks`, whose constants differ by rank."""
   return all(
     (eqn.primitive.name in partitioner.rules or primitives.is_elementwise(eqn))
     and eqn.primitive.name != "on_blocks"
@@ -260,7 +263,7 @@ def _is_plain(jaxpr: core.Jaxpr) -> bool:
 
 
 def _agreed_once(p: Partitioner, values: Values) -> list[Value]:
-  """With one tolerance on all ranks, a test of a global sum needs no message."""
+  """If all ranks have one tolerance, a test of a sum needs no message."""
   doubtful = [
     v for v in values if v.layout == SHARED and not (v.shape or v.exact)
   ]

@@ -47,7 +47,7 @@ def _iota(p: Partitioner, eqn: JaxprEqn, args: Values) -> Values | None:
   def make(layout: Layout) -> Value:
     shape = layout.block_shape(aval.shape, p.rank)
     if not layout.on(axis):
-      return Value(aval, *bind(eqn, [], shape=shape), layout)
+      return Value(aval, bind(eqn, [], shape=shape)[0], layout)
     line = moves.indices(layout.box(aval.shape, p.rank)[axis]).astype(
       aval.dtype
     )

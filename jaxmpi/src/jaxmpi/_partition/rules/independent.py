@@ -47,7 +47,8 @@ def _last_axes_differ(p: Partitioner, eqn: JaxprEqn, args: Values) -> Values:
 
 @rule("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort", "top_k")
 def _along_one_axis(p: Partitioner, eqn: JaxprEqn, args: Values) -> Values:
-  labels = axes(args[0], [eqn.params.get("axis", eqn.params.get("dimension"))])
+  name = "axis" if "axis" in eqn.params else "dimension"
+  labels = axes(args[0], [eqn.params[name]])
   return labelled(p, eqn, args, [labels] * len(args), labels)
 
 

@@ -35,7 +35,7 @@ def _reduce(p: Partitioner, eqn: JaxprEqn, args: Values) -> Values:
 
 @rule("reduce")
 def _reduce_by_function(p: Partitioner, eqn: JaxprEqn, args: Values) -> Values:
-  """As XLA does, it takes the initial values for identities. `argmax` is one."""
+  """Takes the initial values for identities, as XLA does."""
   count, labels = len(args) // 2, axes(args[0])
   out = [d for d in labels if d not in eqn.params["dimensions"]]
   first = [p.at(value, SHARED) for value in args[count:]]

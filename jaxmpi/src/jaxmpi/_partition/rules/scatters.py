@@ -68,7 +68,9 @@ def _written(start: list[int], x: Array, update: Array, axis: int = 0) -> Array:
   if x.shape == update.shape:
     return update
   ends = 0, start[axis], start[axis] + update.shape[axis], x.shape[axis]
-  parts = [lax.slice_in_dim(x, *ends[i : i + 2], axis=axis) for i in range(3)]
+  parts = [
+    lax.slice_in_dim(x, ends[i], ends[i + 1], axis=axis) for i in range(3)
+  ]
   parts[1] = _written(start, parts[1], update, axis + 1)
   return lax.concatenate([part for part in parts if part.shape[axis]], axis)
 

@@ -28,7 +28,7 @@ def _reverse(p: Partitioner, eqn: JaxprEqn, args: Values) -> Values:
     lambda axis, runs: runs.reversed() if axis in dims else runs
   )
   make = lambda layout: Value(
-    x.aval, *bind(eqn, [p.at(x, flipped(layout))]), layout
+    x.aval, bind(eqn, [p.at(x, flipped(layout))])[0], layout
   )
   return [Value.unmade(x.aval, make, x) if x.make else make(flipped(x.cut))]
 
