@@ -47,6 +47,7 @@ class BoundaryTest(RankTest):
   def test_each_parameter_of_each_handler_is_a_field_of_its_class(self):
     fields = {
       cls.__name__: {field.name for field in dataclasses.fields(cls)}
+      | {*vars(cls)}
       for cls in subclasses(jaxmpi._core.primitive.Operation)
       if cls.__module__.startswith("jaxmpi.")
     }

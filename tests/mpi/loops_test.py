@@ -136,7 +136,7 @@ class LoopsTest(RankTest):
 
   def test_result_of_an_effect_is_refused(self):
     step = lambda x: mix(x) * io_callback(lambda: 1, jnp.int64(0))
-    with self.assertRaisesRegex(NotImplementedError, "result of io_callback"):
+    with self.assertRaisesRegex(NotImplementedError, "effect of io_callback"):
       jax.grad(jaxmpi.checkpoint(lambda x: repeat(step, x)))(1.0)
 
   @parameterized.parameters(False, True)
