@@ -134,7 +134,9 @@ ON_BLOCKS = {
   "elementwise": lambda x, a, k: jnp.where(
     x > 0.5, jnp.tanh(x), x.clip(0.3) ** 2
   ),
-  "broadcast": lambda x, a, k: x[..., None] * np.linspace(0, 1, 2) * x.mean(),
+  "broadcast": lambda x, a, k: (
+    x[..., None] * np.array([0.5, 1], ndmin=x.ndim + 1) * x.mean()
+  ),
   "iota": lambda x, a, k: (
     x * lax.broadcasted_iota(float, x.shape, a) + jnp.empty(x.shape) * 0
   ),
