@@ -1,9 +1,8 @@
 #include "entry/operands.h"
 
-#include <sys/mman.h>
-
 #include <vector>
 
+#include "core/huge_pages.h"
 #include "entry/dtypes.h"
 
 namespace jaxmpi {
@@ -50,20 +49,6 @@ auto* ToExtra(const Call& call, ffi::AnyBuffer buffer, size_t count = 1) {
   return static_cast<ffi::NativeType<dtype>*>(buffer.untyped_data());
 }
 
-// XLA maps a large result afresh, and MPI would fault it in 4 KiB at a time.
-// NumPy gives the same advice for its own arrays.
-void AdviseHugePages([[maybe_unused]] const Array& array) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  auto start = reinterpret_cast<uintptr_t>(array.data);
-  uintptr_t first = (start + kHugePage - 1) & -kHugePage;
-  uintptr_t end = (start + array.bytes()) & -kHugePage;
-  if (first < end) {
-    madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-  }
-#endif
-}
-
 }  // namespace
 
 void SetOperands(Call& call, const Form& form, ffi::RemainingArgs operands,
@@ -92,7 +77,7 @@ void SetOperands(Call& call, const Form& form, ffi::RemainingArgs operands,
       if (Array& in = storage.inputs[i]; out.data == in.data) {
         in.row = out.row = out.count;  // One row, which has the user's shape.
       } else {
-        AdviseHugePages(out);
+        PrepareHugePages(out);
       }
     } else {
       storage.matched[i - outputs] = ToEnvelope(call, buffer);

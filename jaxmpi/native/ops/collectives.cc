@@ -6,6 +6,7 @@
 
 #include "checks/ledger.h"
 #include "core/extent.h"
+#include "core/huge_pages.h"
 #include "core/zero_marks.h"
 #include "ops/operations.h"
 #include "ops/polled.h"
@@ -30,6 +31,7 @@ void Bcast(const Call& c, int64_t root) {
   if (c.in().data != c.out().data) {
     std::copy_n(c.in().data, c.in().bytes(), c.out().data);
   }
+  MoveToHugePagesSometimes(c.out());
   Extent row(c, c.out());
   c.Check(PolledIfShort(c, mpi.Bcast, mpi.Ibcast, c.out().data, row.count,
                         row.type, root));

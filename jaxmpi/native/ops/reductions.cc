@@ -11,6 +11,7 @@
 
 #include "core/buffer.h"
 #include "core/extent.h"
+#include "core/huge_pages.h"
 #include "ops/operations.h"
 #include "ops/polled.h"
 
@@ -109,6 +110,7 @@ void ReduceTo(const Call& c, Handle op, int root, char* row, int64_t elements) {
 }  // namespace
 
 void Allreduce(const Call& c, Reducer reducer) {
+  MoveToHugePagesSometimes(c.out());
   Handle op = Op(c, reducer);
   ReduceRow(c, c.in().data, c.out().data, c.in().count,
             [&](void* source, void* result, int count) {
