@@ -82,6 +82,30 @@ class WhileTest(absltest.TestCase):
 
     assert_allclose(jax.jit(jax.grad(cube))(2.0), 12)
 
+  def test_scratch(self):
+    def step(carry):
+      scratch = jax.new_ref(0.0)
+      scratch[...] = carry[1] ** 2
+      return carry[0] + 1, scratch[...]
+
+    f = lambda x: lax.while_loop(lambda c: c[0] < 2, step, (0, x))[1]
+    assert_allclose(jax.linearize(f, 2.0)[1](1.0), 32)
+    assert_allclose(jax.grad(f)(2.0), 32)
+    assert_allclose(jax.grad(jax.checkpoint(f))(2.0), 32)
+
+  def test_sum_whose_value_the_backward_pass_does_not_need(self):
+    def f(x):
+      total = jax.new_ref(x)
+
+      def step(i):
+        total[...] += x * x
+        return i + 1
+
+      lax.while_loop(lambda i: i < 2, step, 0)
+      return total[...]
+
+    assert_allclose(jax.grad(jax.checkpoint(f))(3.0), 13)
+
 
 class CondTest(absltest.TestCase):
   def test_batched_predicate(self):

@@ -156,6 +156,16 @@ class TokenValuesTest(jtu.JaxTestCase):
     self.assertAllClose(ys, XS @ M.T)
     self.assertEqual(take_log(token), "a")
 
+  def test_token_is_no_shared_output_of_a_batched_custom_vjp(self):
+    f = jax.custom_vjp(lambda w, x, token: (w * x, token))
+    f.defvjp(
+      lambda w, x, token: ((w * x, token), (w, x)),
+      lambda wx, cts: (wx[1] * cts[0], wx[0] * cts[0], cts[1]),
+    )
+    row = lambda w, x: f(w, x, lax.create_token())[0]
+    loss = lambda w: jax.vmap(row, (None, 0))(w, XS).sum()
+    self.assertAllClose(jax.grad(loss)(X), XS.sum(0))
+
 
 if __name__ == "__main__":
   absltest.main(testLoader=jtu.JaxTestLoader())
