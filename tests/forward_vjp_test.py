@@ -44,6 +44,16 @@ class ForwardVjpTest(parameterized.TestCase):
       jax.jacfwd(with_rule(lambda x, _: jnp.zeros_like(x)))(1.0), 0
     )
 
+  @parameterized.parameters(False, True)
+  def test_rule_that_captures_a_traced_value(self, batched):
+    @jax.jit
+    def slopes(k, x):
+      f = with_rule(lambda _, ct: k * ct)
+      f = jax.vmap(f) if batched else f
+      return jax.jvp(f, (x,), (x,))[1], jax.linearize(f, x)[1](x)
+
+    assert_allclose(slopes(5.0, jnp.ones(2)), np.full((2, 2), 5))
+
   def test_each_order_in_a_scan(self):
     f = lambda x: lax.fori_loop(0, 2, lambda _, x: cube(x), x)
     for outer in (jax.jacfwd, jax.jacrev):
