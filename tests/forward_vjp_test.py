@@ -45,7 +45,7 @@ class ForwardVjpTest(parameterized.TestCase):
     )
 
   @parameterized.parameters(False, True)
-  def test_rule_that_captures_a_traced_value(self, batched):
+  def test_captured_value_under_vmap(self, batched):
     @jax.jit
     def slopes(k, x):
       f = with_rule(lambda _, ct: k * ct)
