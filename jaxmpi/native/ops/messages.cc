@@ -27,6 +27,11 @@ void Finish(const Call& c, const Signature& expected, const Envelope& from,
       Accept(c, expected, from, wrapping, c.out().bytes(), receipt);
   if (from.peer == mpi.PROC_NULL) {
     std::fill_n(c.out().data, c.out().bytes(), 0);
+    // MPICH 4.0 gives the standard's status only for a blocking receive.
+    if (from.status) {
+      c.Check(mpi.Recv(nullptr, 0, mpi.BYTE, from.peer, from.tag, c.handle(),
+                       &receipt.status));
+    }
   } else if (wrapping == Wrapping::kLabelled) {
     RequireDigest(c, expected, matched.peer,
                   LabelInOrder(c, matched, posted_before));
