@@ -5,6 +5,7 @@ import json
 import os
 import pathlib
 import shlex
+import time
 from collections.abc import Iterator, Sequence
 
 import delay_line
@@ -51,7 +52,18 @@ def _two_hosts(delay: float) -> Iterator[list[str]]:
       output("ip", "-n", name, "address", "add", f"{address}/24", "dev", _LINK)
       for link in ("lo", _LINK):
         output("ip", "-n", name, "link", "set", link, "up")
+    _wait_for_link(names)
     yield names
+
+
+def _wait_for_link(hosts: Sequence[str]) -> None:
+  """Linux marks it as running up to a second late, and until then MPI fails."""
+  for _ in range(100):
+    shown = [output("ip", "-n", host, "link", "show", _LINK) for host in hosts]
+    if not any("NO-CARRIER" in text or "DOWN" in text for text in shown):
+      return
+    time.sleep(0.1)
+  raise BuildError("The link between the two namespaces did not come up.")
 
 
 def _settings(folder: pathlib.Path, second: str) -> dict[str, str]:
