@@ -316,6 +316,19 @@ def while_with_a_ref():
 
 
 @program
+def while_with_a_scratch_ref():
+  def step(carry):
+    count, y = carry
+    scratch = jax.new_ref(jnp.int32(0))
+    scratch[...] = count + 1
+    return scratch[...], jnp.sin(y)
+
+  f = lambda x: lax.while_loop(lambda c: c[0] < 3, step, (np.int32(0), x))[1]
+  push = jax.jit(lambda x: jax.linearize(f, x)[1](x))
+  return lambda: push(X)
+
+
+@program
 def batched_cond_that_checks():
   def positive(x):
     checkify.check(x > -9, "too small")

@@ -69,7 +69,6 @@ using Deleter = int (*)(uintptr_t comm, int key, void*, void*);
     const int*, Handle, Handle)                                                \
   X(Barrier, Handle)                                                           \
   X(Bcast, void*, int, Handle, int, Handle)                                    \
-  X(Cancel, Handle*)                                                           \
   X(Comm_create_keyval, Copier, Deleter, int*, void*)                          \
   X(Comm_set_attr, Handle, int, void*)                                         \
   X(Error_class, int, int*)                                                    \
