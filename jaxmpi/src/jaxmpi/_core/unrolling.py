@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 from jax.extend.core.primitives import jit_p, scan_p, while_p
@@ -17,17 +18,20 @@ from jax.interpreters import mlir
 from jaxmpi._core.primitive import mpi_effect, mpi_p
 from jaxmpi._runtime import jax_internals
 
+type Rule = Callable[..., Any]
+
 _MOST_EQUATIONS = 200  # A longer step hides the copy, and is slow to compile.
 _VIEWS = lax.reshape_p, lax.broadcast_in_dim_p, lax.squeeze_p
 
 
 def register() -> None:
-  entry = jax_internals.lowerings[scan_p]
-  rule = functools.partial(_lower, entry.rule)
-  mlir.register_lowering(scan_p, rule, inline=entry.inline)
+  for primitive, lower in (scan_p, _lower_scan), (while_p, _lower_while):
+    entry = jax_internals.lowerings[primitive]
+    rule = functools.partial(lower, entry.rule)
+    mlir.register_lowering(primitive, rule, inline=entry.inline)
 
 
-def _lower(jaxs_rule: Callable[..., Any], *args: Any, **params: Any) -> Any:
+def _lower_scan(jaxs_rule: Rule, *args: Any, **params: Any) -> Any:
   step = params["jaxpr"]
   if mpi_effect in step.effects and params["unroll"] == 1:
     consts, carry, _ = map(len, params["ft_in"].unpack())
@@ -35,6 +39,71 @@ def _lower(jaxs_rule: Callable[..., Any], *args: Any, **params: Any) -> Any:
     if params["length"] > 3 and _is_short(step) and _sends(step, state):
       params["unroll"] = 2
   return jaxs_rule(*args, **params)
+
+
+def _lower_while(jaxs_rule: Rule, ctx: Any, *args: Any, **params: Any) -> Any:
+  """Takes pairs of steps while two remain. The loop itself takes the last.
+
+  That needs a predicate whose next value is known before a step has run. A
+  `cond` around the second step would need none, but XLA copies its result.
+  """
+  test, step = params["cond_jaxpr"], params["body_jaxpr"]
+  split = params["cond_nconsts"]
+  consts = split + params["body_nconsts"]
+  state = [*step.invars[consts - split :], *step.outvars]
+  if not (
+    mpi_effect in step.effects
+    and _is_short(step)
+    and _sends(step, state)
+    and (strides := _strides(test, step))
+  ):
+    return jaxs_rule(ctx, *args, **params)
+
+  def in_pairs(*args: Any) -> Any:
+    goes_on = functools.partial(core.jaxpr_as_fun(test), *args[:split])
+    advance = functools.partial(core.jaxpr_as_fun(step), *args[split:consts])
+
+    def two_remain(now: list[Any]) -> Any:
+      ahead = [x + strides[i] if i in strides else x for i, x in enumerate(now)]
+      return goes_on(*now)[0] & goes_on(*ahead)[0]
+
+    twice = lambda now: advance(*advance(*now))
+    return lax.while_loop(two_remain, twice, list(args[consts:]))
+
+  pairs = ctx.replace()
+  nearly = mlir.lower_fun(in_pairs)(pairs, *args)
+  rest = ctx.replace(tokens_in=pairs.tokens_out)
+  results = jaxs_rule(rest, *args[:consts], *nearly, **params)
+  ctx.set_tokens_out(rest.tokens_out)
+  return results
+
+
+def _strides(test: core.Jaxpr, step: core.Jaxpr) -> dict[int, Any]:
+  """What a step adds to each counter, if nothing else can end the loop."""
+  if test.effects or test.out_avals[0].shape or not _is_short(test):
+    return {}
+  read = {id(v) for eqn in test.eqns for v in eqn.invars}
+  read.add(id(test.outvars[0]))
+  sums = {
+    id(eqn.outvars[0]): eqn.invars
+    for eqn in step.eqns
+    if eqn.primitive is lax.add_p
+  }
+  count, strides = len(step.outvars), {}
+  state = zip(test.invars[-count:], step.invars[-count:], step.outvars)
+  for i, (tested, old, new) in enumerate(state):
+    if id(tested) not in read or new is old:
+      continue
+    start, stride = sums.get(id(new), (None, None))
+    # Floats could round in one way here, and in another way in the step.
+    if not (
+      start is old
+      and isinstance(stride, core.Literal)
+      and jnp.issubdtype(jnp.result_type(stride.val), jnp.integer)
+    ):
+      return {}
+    strides[i] = stride.val
+  return strides
 
 
 def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
