@@ -3,6 +3,7 @@
 #ifndef JAXMPI_CORE_CALL_H_
 #define JAXMPI_CORE_CALL_H_
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <span>
@@ -24,6 +25,11 @@ struct Array {
 
   int64_t bytes() const { return count * width; }
 };
+
+// Lets a handler work in place, whether or not XLA gave it one buffer for both.
+inline void FillResult(const Array& in, const Array& out) {
+  if (in.data != out.data) std::copy_n(in.data, in.bytes(), out.data);
+}
 
 // What the ranks of a call must agree on. The core only carries it.
 struct Signature {

@@ -28,9 +28,7 @@ void Alltoall(const Call& c) {
 void Barrier(const Call& c) { c.Check(mpi.Barrier(c.handle())); }
 
 void Bcast(const Call& c, int64_t root) {
-  if (c.in().data != c.out().data) {
-    std::copy_n(c.in().data, c.in().bytes(), c.out().data);
-  }
+  FillResult(c.in(), c.out());
   MoveToHugePagesSometimes(c.out());
   Extent row(c, c.out());
   c.Check(PolledIfShort(c, mpi.Bcast, mpi.Ibcast, c.out().data, row.count,

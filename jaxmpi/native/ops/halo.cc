@@ -180,9 +180,7 @@ struct Exchange {
 
 void Halo(const Call& c, Counts plan, bool backward) {
   for (size_t i = 0; i < c.inputs.size(); ++i) {
-    const Array& in = c.inputs[i];
-    if (in.data == c.outputs[i].data) continue;
-    std::copy_n(in.data, in.bytes(), c.outputs[i].data);
+    FillResult(c.inputs[i], c.outputs[i]);
   }
   PutFlags(c, c.live, c.heard);
   uintptr_t type = c.in().type.bits;

@@ -110,9 +110,11 @@ void ReduceTo(const Call& c, Handle op, int root, char* row, int64_t elements) {
 }  // namespace
 
 void Allreduce(const Call& c, Reducer reducer) {
+  // MPI asks that all ranks work in place, or none.
+  FillResult(c.in(), c.out());
   MoveToHugePagesSometimes(c.out());
   Handle op = Op(c, reducer);
-  ReduceRow(c, c.in().data, c.out().data, c.in().count,
+  ReduceRow(c, c.out().data, c.out().data, c.in().count,
             [&](void* source, void* result, int count) {
               return PolledIfShort(c, mpi.Allreduce, mpi.Iallreduce, source,
                                    result, count, c.in().type, op);

@@ -14,7 +14,7 @@ from jax.interpreters import ad
 from mpi4py import MPI
 
 from jaxmpi._checks import signatures
-from jaxmpi._core import lowering, primitive, rules, unrolling
+from jaxmpi._core import kept_operands, lowering, primitive, rules, unrolling
 from jaxmpi._runtime import (
   communicators,
   failures,
@@ -53,6 +53,7 @@ def start() -> None:
   rules.register()
   loops.register()
   unrolling.register()
+  kept_operands.register()
   lowering.register(signatures.signature, stage_on_cpu=settings.stage)
   ad.linear_map_hooks += [jacobians.hook, transposition.hook]
 

@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jaxmpi._core import staging
+from jaxmpi._core import kept_operands, staging
 from jaxmpi._core.extras import Extras
 from jaxmpi._core.primitive import Operation, mpi_effect, mpi_p
 from jaxmpi._core.site import Site
@@ -54,6 +54,7 @@ def _lower(
     ctx.replace(avals_in=[avals[0], *avals]),
     op,
     site,
+    extras,
     _attributes(sign, op, op.handler, site, extras, avals[1:]),
     [ctx.tokens_in.get(mpi_effect), *args],
   )
@@ -113,7 +114,12 @@ def _encode(value: Any) -> Any:
 
 
 def _direct(
-  ctx: Any, op: Any, site: Site, attributes: Attributes, args: Values
+  ctx: Any,
+  op: Any,
+  site: Site,
+  extras: Extras,
+  attributes: Attributes,
+  args: Values,
 ) -> Values:
   rule = functools.partial(
     jax.ffi.ffi_lowering, library.target(op.handler), has_side_effect=True
@@ -133,9 +139,11 @@ def _direct(
     for x, shape in zip(rows, shapes, strict=True)
   ]
   reshape = functools.partial(jax_internals.lower_reshape, ctx)
-  token, *results = rule(
-    operand_output_aliases={i: i - 1 for i in range(2, end)}
-  )(
+  aliases = {i: i - 1 for i in range(2, end)}
+  # Marks need the row, which a handler finds in this shape only if aliased.
+  if not extras.marked and all(map(kept_operands.is_one, args[2:end])):
+    aliases = {}
+  token, *results = rule(operand_output_aliases=aliases)(
     ctx.replace(
       avals_in=[*tokens, *avals, *ctx.avals_in[end:]],
       avals_out=[tokens[0], *avals, *ctx.avals_out[end - 1 :]],
@@ -149,7 +157,12 @@ def _direct(
 
 
 def _staged(
-  ctx: Any, op: Any, site: Site, attributes: Attributes, args: Values
+  ctx: Any,
+  op: Any,
+  site: Site,
+  extras: Extras,
+  attributes: Attributes,
+  args: Values,
 ) -> Values:
   ctx = ctx.replace(avals_in=ctx.avals_in[2:], avals_out=ctx.avals_out[1:])
   results, token, _ = mlir.emit_python_callback(
