@@ -44,6 +44,55 @@ class LateRuleTest(parameterized.TestCase):
     scope["s"] = 3.0
     assert_allclose([*back(1.0), scope["s"]], [2, 3])
 
+  @parameterized.parameters(
+    "list", "dict", "default", "keyword", "jit", "defjvps"
+  )
+  def test_helper_that_captures_the_loop_variable(self, reached_by):
+    def define(helper):
+      f = jax.custom_jvp(lambda x: x)
+      if reached_by == "defjvps":
+        f.defjvps(helper)
+        return f
+      listed, named, jitted = [helper], {"": helper}, jax.jit(helper)
+      rules = {
+        "list": lambda p, t: (*p, listed[0](*t)),
+        "dict": lambda p, t: (*p, named[""](*t)),
+        "default": lambda p, t, helper=helper: (*p, helper(*t)),
+        "keyword": lambda p, t, *, helper=helper: (*p, helper(*t)),
+        "jit": lambda p, t: (*p, jitted(*t)),
+      }
+      f.defjvp(rules[reached_by])
+      return f
+
+    def loop(x):
+      for s in (2.0, 3.0):
+        x = define(lambda t, *_: s * t)(x)
+      return x
+
+    assert_allclose(jax.grad(jax.jit(loop))(1.0), 6)
+
+  def test_global_that_a_helper_reads(self):
+    scope = {"jax": jax, "s": 2.0}
+    exec(
+      "scale = lambda x: s * x\n"
+      "f = jax.custom_vjp(lambda x: scale(x))\n"
+      "f.defvjp(lambda x: (scale(x), None), lambda _, ct: (scale(ct),))",
+      scope,
+    )
+    _, back = jax.vjp(scope["f"], 1.0)
+    scope["s"] = 3.0
+    assert_allclose([*back(1.0), scope["s"]], [2, 3])
+
+  def test_own_rule_for_a_function_of_jaxs(self):
+    def loop(x):
+      for s in (2.0, 3.0):
+        f = jax.custom_jvp(jax.nn.relu)
+        f.defjvp(lambda p, t: (p[0], s * t[0]))
+        x = f(x)
+      return x
+
+    assert_allclose(jax.grad(jax.jit(loop))(1.0), 6)
+
   def test_variable_that_a_rule_assigns_stays_shared(self):
     saved = 0.0
 
