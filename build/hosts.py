@@ -17,7 +17,7 @@ _HALOS_AND_CHECKS = (
   *("tests/mpi/grid_test.py::GridTest", "tests/mpi/hosts_test.py"),
   *("tests/mpi/mistakes_test.py", "tests/mpi/right_jobs_test.py"),
 )
-_LEAST_BYTES = 100_000  # The self-test sends over 500,000.
+_LEAST_BYTES = 100_000  # By shared memory, the self-test sends 17,000.
 
 
 def read_delay(text: str) -> float:

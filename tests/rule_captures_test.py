@@ -1,5 +1,7 @@
 """A custom rule sees what it captured when its function was called."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 from absl.testing import absltest, parameterized
@@ -92,6 +94,11 @@ class LateRuleTest(parameterized.TestCase):
       return x
 
     assert_allclose(jax.grad(jax.jit(loop))(1.0), 6)
+
+  def test_copy_of_a_jitted_function(self):
+    f = jax.custom_jvp(copy.deepcopy(jax.jit(lambda x: 2 * x)))
+    f.defjvp(lambda p, t: (f(*p), 3 * t[0]))
+    assert_allclose(jax.value_and_grad(f)(1.0), [2, 3])
 
   def test_variable_that_a_rule_assigns_stays_shared(self):
     saved = 0.0
