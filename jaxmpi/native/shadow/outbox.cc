@@ -71,13 +71,19 @@ void Attach(Messages one) {
   any_attached = true;
 }
 
-void Detach(const Call& c, Messages one) {
-  std::lock_guard lock(mutex);
-  detached.splice(detached.end(), one);
-  // Frees buffers for reuse, in a time that does not grow with the list.
+// Stops at the first that has not left, since thousands may wait behind it.
+// Each test of one would also fetch the peers' messages, which MPICH keeps in a
+// page each until they are taken in.
+void SweepDetached(const Call& c) {
   while (!detached.empty() && HasLeft(c, detached.front())) {
     detached.pop_front();
   }
+}
+
+void Detach(const Call& c, Messages one) {
+  std::lock_guard lock(mutex);
+  detached.splice(detached.end(), one);
+  SweepDetached(c);
 }
 
 Bytes Contents(const Array& array) {
@@ -139,8 +145,11 @@ bool SweepOutbox() {
   std::unique_lock lock(mutex, std::try_to_lock);
   if (!lock) return true;
   Sweep(Call(), attached);
-  Sweep(Call(), detached);
-  return !attached.empty() || !detached.empty();
+  SweepDetached(Call());
+  if (detached.empty()) return !attached.empty();
+  // One slow peer must not keep the buffers of messages to the others.
+  detached.splice(detached.end(), detached, detached.begin());
+  return true;
 }
 
 bool ListOutbox(std::vector<Transfer>& transfers) {

@@ -37,7 +37,7 @@ void PostAside(Bytes message, int dest, int tag, Handle comm);
 // Returns whether it left some that other threads posted.
 bool Settle(const Call& call);
 
-// Discards the sends that have finished. Returns whether any is left.
+// Discards some sends that have finished. Returns whether any is left.
 bool SweepOutbox();
 
 // Adds the long messages that have not left. Returns whether a derivative is
