@@ -131,6 +131,15 @@ class NonblockingTest(RankTest):
     gradient = jax.grad(f)(jnp.zeros((4, length)))
     self.assertClose(gradient[:, -1], np.array([1, 10, 100, 1000]))
 
+  def test_gradient_of_more_requests_than_mpi_sends_at_once(self):
+    steps = np.arange(3000.0)
+
+    def f(xs):
+      got = jax.lax.map(lambda r: jaxmpi.wait(r)[0], jax.lax.map(post, xs))
+      return (rank + steps) @ got
+
+    self.assertClose(jax.jit(jax.grad(f))(steps), ring()[1] + steps)
+
   def test_long_messages_of_two_dtypes_in_any_order(self):
     left, right = ring()
     xs = [np.full(5000, rank, dtype) for dtype in (float, int, int, float)]
