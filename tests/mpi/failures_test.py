@@ -175,6 +175,23 @@ class ExitTest(parameterized.TestCase):
     self.assertRegex(job.stderr, r"isend on rank 0: .*tag 3\) was never waited")
     self.assertRegex(job.stderr, r"irecv on rank 1: .*tag 4\) was never waited")
 
+  def test_queued_calls_end_before_mpi_starts_to(self):
+    job = launcher.run_script(
+      2,
+      """
+      step = lambda _, x: jaxmpi.allreduce(x @ x / 1024)
+      y = jax.jit(lambda x: jax.lax.fori_loop(0, 200, step, x))(
+          jnp.ones((512, 512)))
+      ready = []  # The latest attribute is the first that MPI_Finalize deletes.
+      key = MPI.Comm.Create_keyval(
+          delete_fn=lambda *_: ready.append(y.is_ready()))
+      MPI.COMM_SELF.Set_attr(key, None)
+      MPI.Finalize()
+      assert ready == [True] and y[0, 0] == 1, ready
+      """,
+    )
+    self.assertEqual(job.returncode, 0, job.stderr)
+
 
 def python(*args, **options):
   return subprocess.run(

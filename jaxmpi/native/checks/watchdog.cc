@@ -159,6 +159,8 @@ void StartWatchdog(double seconds, RequestLister lister) {
   thread.Start(Step);
 }
 
+std::unique_lock<std::mutex> HoldWatchdog() { return thread.Hold(); }
+
 void StopWatchdog() { thread.Stop(); }
 
 // Goes in front of the handler that Python has just installed.

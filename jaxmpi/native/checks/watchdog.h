@@ -5,6 +5,7 @@
 #define JAXMPI_CHECKS_WATCHDOG_H_
 
 #include <atomic>
+#include <mutex>
 
 #include "checks/stalls.h"
 
@@ -16,6 +17,9 @@ namespace jaxmpi {
 // A call may wait for `seconds`, or for ever if that is 0.
 void StartWatchdog(double seconds, RequestLister lister);
 void StopWatchdog();
+
+// The watchdog makes no call while the result lives.
+std::unique_lock<std::mutex> HoldWatchdog();
 
 }  // namespace jaxmpi
 

@@ -25,18 +25,21 @@ using namespace std::chrono_literals;
 
 // Keeps messages moving, and calls `meanwhile`, until the request is complete.
 void Await(Handle request, void (*meanwhile)()) {
-  for (int done = 0;;) {
+  for (int done = 0;; std::this_thread::sleep_for(200us)) {
+    auto held = HoldWatchdog();
     Status status;
     Call().Check(mpi.Test(&request, &done, &status));
     if (done) return;
     meanwhile();
-    if (!Progress()) std::this_thread::sleep_for(200us);
+    Progress();
   }
 }
 
 void AwaitAllRanks(void (*meanwhile)()) {
   Handle barrier;
+  auto held = HoldWatchdog();
   Call().Check(mpi.Ibarrier(mpi.shadow, &barrier));
+  held.unlock();
   Await(barrier, meanwhile);
 }
 
@@ -85,13 +88,14 @@ bool ReportMessages(const Totals& totals) {
 }
 
 // Nothing ends the job for what is left over until every rank is here, so each
-// first does all of its own work.
+// first does all of its own work. MPICH takes no locks once MPI_Finalize has
+// begun, so this thread and the watchdog take turns.
 int Finalize(uintptr_t, int, void*, void*) {
+  StopProgress();
   bool unwaited = ReportRequests();
   Call finalize{.kind = Call::kFinalize};
   Watched watched(finalize);
   AwaitAllRanks([] {});
-  StopProgress();
   StopWatchdog();
   SendEntries();
   SendTallies();

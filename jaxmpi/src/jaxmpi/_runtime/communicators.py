@@ -5,6 +5,7 @@ import collections
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import hashlib
 import itertools
 import sys
@@ -79,6 +80,16 @@ def release_at_finalize() -> None:
   MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_on_finalize), None)
   # At exit, mpi4py calls MPI_Finalize only once Python has gone.
   atexit.register(queued.wait_for_all_threads)
+  finalize = MPI.Finalize
+
+  # MPICH takes no locks by the time that it deletes attributes, so a call that
+  # is still running then could hang.
+  @functools.wraps(finalize)
+  def finalize_after_calls() -> None:
+    queued.wait_for_all_threads()
+    finalize()
+
+  MPI.Finalize = finalize_after_calls
 
 
 def or_default(comm: MPI.Intracomm | None) -> MPI.Intracomm:
