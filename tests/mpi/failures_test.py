@@ -5,6 +5,7 @@ import select
 import signal
 import subprocess
 import sys
+import tempfile
 
 import launcher
 from absl.testing import absltest, parameterized
@@ -157,6 +158,15 @@ class MistakeTest(parameterized.TestCase):
     )
 
 
+# A callback for MPI_Finalize. It is in C, as Python has gone by then at exit.
+SAY_THREADS = """
+#include <stdlib.h>
+int say_threads(void) {
+  return system("cat /proc/$PPID/task/*/comm | grep -cx jaxmpi; true");
+}
+"""
+
+
 class ExitTest(parameterized.TestCase):
   @parameterized.parameters("pass", "MPI.Finalize()")
   def test_with_calls_and_requests_in_flight(self, ending):
@@ -191,6 +201,28 @@ class ExitTest(parameterized.TestCase):
       """,
     )
     self.assertEqual(job.returncode, 0, job.stderr)
+
+  @parameterized.parameters("pass", "MPI.Finalize()")
+  def test_threads_end_before_mpi_starts_to(self, ending):
+    hook = self.enter_context(tempfile.TemporaryDirectory()) + "/hook.so"
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", hook]
+    subprocess.run(command, input=SAY_THREADS, text=True, check=True)
+    job = launcher.run_script(
+      1,
+      f"""
+      import ctypes
+      echo = lambda x: jaxmpi.wait((jaxmpi.irecv(x, 0), jaxmpi.isend(x, 0)))[0]
+      jax.grad(echo)(1.0).block_until_ready()
+      say = ctypes.CDLL({hook!r}).say_threads
+      say()
+      mpi, key = ctypes.CDLL(MPI.__file__), ctypes.c_int()
+      mpi.MPI_Comm_create_keyval(say, say, ctypes.byref(key), None)
+      mpi.MPI_Comm_set_attr(ctypes.c_void_p(MPI.COMM_SELF.handle), key, None)
+      {ending}
+      """,
+    )
+    self.assertEqual(job.returncode, 0, job.stderr)
+    self.assertEqual(job.stdout.split(), ["2", "0"])
 
 
 def python(*args, **options):

@@ -159,9 +159,14 @@ void StartWatchdog(double seconds, RequestLister lister) {
   thread.Start(Step);
 }
 
-std::unique_lock<std::mutex> HoldWatchdog() { return thread.Hold(); }
-
 void StopWatchdog() { thread.Stop(); }
+
+void StandInForWatchdog() {
+  static auto due = Clock::now() + kPause;
+  if (Clock::now() < due) return;
+  auto pause = Step();
+  due = Clock::now() + pause;
+}
 
 // Goes in front of the handler that Python has just installed.
 JAXMPI_EXPORT void jaxmpi_notice_interrupts() {

@@ -5,7 +5,6 @@
 #define JAXMPI_CHECKS_WATCHDOG_H_
 
 #include <atomic>
-#include <mutex>
 
 #include "checks/stalls.h"
 
@@ -18,8 +17,8 @@ namespace jaxmpi {
 void StartWatchdog(double seconds, RequestLister lister);
 void StopWatchdog();
 
-// The watchdog makes no call while the result lives.
-std::unique_lock<std::mutex> HoldWatchdog();
+// Does the work of the stopped watchdog on this thread, if it is due.
+void StandInForWatchdog();
 
 }  // namespace jaxmpi
 

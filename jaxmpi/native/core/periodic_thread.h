@@ -23,17 +23,12 @@ class PeriodicThread {
     thread_ = std::thread([this, step] {
       pthread_setname_np(pthread_self(), kName);
       for (bool stopped = false; !stopped;) {
-        std::unique_lock turn = Hold();
         auto pause = step();
-        turn.unlock();
         std::unique_lock lock(mutex_);
         stopped = wake_.wait_for(lock, pause, [this] { return stopped_; });
       }
     });
   }
-
-  // No step runs while the result lives.
-  std::unique_lock<std::mutex> Hold() { return std::unique_lock(turn_); }
 
   void Stop() {
     if (std::lock_guard lock(mutex_); true) stopped_ = true;
@@ -42,7 +37,7 @@ class PeriodicThread {
   }
 
  private:
-  std::mutex mutex_, turn_;
+  std::mutex mutex_;
   std::condition_variable wake_;
   std::thread thread_;
   bool stopped_ = false;

@@ -19,6 +19,13 @@
 #include "shadow/progress.h"
 
 namespace jaxmpi {
+
+// MPICH drops its locks as MPI_Finalize begins, so Python calls this before.
+JAXMPI_EXPORT void jaxmpi_stop_threads() {
+  StopProgress();
+  StopWatchdog();
+}
+
 namespace {
 
 using namespace std::chrono_literals;
@@ -26,7 +33,6 @@ using namespace std::chrono_literals;
 // Keeps messages moving, and calls `meanwhile`, until the request is complete.
 void Await(Handle request, void (*meanwhile)()) {
   for (int done = 0;; std::this_thread::sleep_for(200us)) {
-    auto held = HoldWatchdog();
     Status status;
     Call().Check(mpi.Test(&request, &done, &status));
     if (done) return;
@@ -37,9 +43,7 @@ void Await(Handle request, void (*meanwhile)()) {
 
 void AwaitAllRanks(void (*meanwhile)()) {
   Handle barrier;
-  auto held = HoldWatchdog();
   Call().Check(mpi.Ibarrier(mpi.shadow, &barrier));
-  held.unlock();
   Await(barrier, meanwhile);
 }
 
@@ -88,15 +92,13 @@ bool ReportMessages(const Totals& totals) {
 }
 
 // Nothing ends the job for what is left over until every rank is here, so each
-// first does all of its own work. MPICH takes no locks once MPI_Finalize has
-// begun, so this thread and the watchdog take turns.
+// first does all of its own work.
 int Finalize(uintptr_t, int, void*, void*) {
-  StopProgress();
+  jaxmpi_stop_threads();  // C code may have called MPI_Finalize.
   bool unwaited = ReportRequests();
   Call finalize{.kind = Call::kFinalize};
   Watched watched(finalize);
-  AwaitAllRanks([] {});
-  StopWatchdog();
+  AwaitAllRanks(StandInForWatchdog);
   SendEntries();
   SendTallies();
   Totals totals = Drain();

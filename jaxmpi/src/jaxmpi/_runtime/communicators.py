@@ -72,21 +72,24 @@ def track(world: MPI.Intracomm) -> None:
 
 
 def release_at_finalize() -> None:
-  """Lets queued calls finish before MPI ends.
+  """Lets queued calls finish, and stops our threads, before MPI ends.
 
   MPI_Finalize begins by deleting the attributes of COMM_SELF, the latest first.
-  So call this after `jaxmpi_start`, whose own attribute must go last.
+  MPICH takes no locks by then, so no other thread may still be in MPI.
+
+  Call this after `jaxmpi_start`, whose own attribute must go last.
   """
   MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_on_finalize), None)
-  # At exit, mpi4py calls MPI_Finalize only once Python has gone.
+  # At exit, mpi4py calls MPI_Finalize only once Python has gone. It does that
+  # by Py_AtExit, which runs the latest function first.
   atexit.register(queued.wait_for_all_threads)
+  ctypes.pythonapi.Py_AtExit(native.jaxmpi_stop_threads)
   finalize = MPI.Finalize
 
-  # MPICH takes no locks by the time that it deletes attributes, so a call that
-  # is still running then could hang.
   @functools.wraps(finalize)
   def finalize_after_calls() -> None:
     queued.wait_for_all_threads()
+    native.jaxmpi_stop_threads()
     finalize()
 
   MPI.Finalize = finalize_after_calls
