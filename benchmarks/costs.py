@@ -1,4 +1,4 @@
-"""Measures what pytrees, gradients and long programs cost in jaxmpi.
+"""Measures what pytrees, gradients, requests and long programs cost in jaxmpi.
 
 `make bench` runs it on 2 bound ranks.
 """
@@ -16,7 +16,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from _speed_worker import LEFT, RIGHT, Run, in_jit, in_python
-from _timing import COMM, per_call
+from _timing import COMM, per_call, seconds
+from jax import lax
 from jax.extend import core
 from mpi4py import MPI
 
@@ -113,6 +114,29 @@ def growth() -> None:
     )
 
 
+def requests() -> None:
+  show("\nMicroseconds for each irecv and isend, with many posted at once")
+
+  def post(_: None, x: jax.Array) -> tuple[None, Any]:
+    return None, (jaxmpi.irecv(x, LEFT), jaxmpi.isend(x, RIGHT))
+
+  def wait(_: None, pair: Any) -> tuple[None, jax.Array]:
+    return None, jaxmpi.wait(pair)[0]
+
+  def loss(xs: jax.Array) -> jax.Array:
+    pairs = lax.scan(post, None, xs)[1]
+    return (xs * lax.scan(wait, None, pairs, reverse=True)[1]).sum()
+
+  gradient = jax.jit(jax.grad(loss))
+  batches = [jnp.ones((count, 4)) for count in (2000, 20_000)]
+  turns = [
+    [1e6 * seconds(functools.partial(gradient, xs)) / len(xs) for xs in batches]
+    for _ in range(1 + 5 * TURNS)
+  ][1:]  # The first compiles.
+  few, many = map(statistics.median, zip(*turns, strict=True))
+  show(f"  grad, of 2,000 {few:.1f}, of 20,000 {many:.1f} ({many / few:.2f})")
+
+
 def memory() -> None:
   def peak_after(calls: int) -> float:
     jax.block_until_ready(in_python(jaxmpi.allreduce, jnp.zeros(4), calls)())
@@ -158,7 +182,7 @@ def messages() -> None:
 
 if __name__ == "__main__":
   # Memory is first, as a peak would hide it, and the halo last, as it sets x64.
-  parts = [memory, messages, pytree, growth, halo]
+  parts = [memory, messages, pytree, growth, requests, halo]
   for part in parts:
     if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
       part()
