@@ -8,6 +8,7 @@
 #include "checks/leftovers.h"
 #include "checks/running.h"
 #include "ops/requests.h"
+#include "shadow/wildcards.h"
 
 namespace jaxmpi {
 
@@ -50,6 +51,7 @@ JAXMPI_EXPORT void jaxmpi_set_id(Record* record, int64_t id) {
 }
 
 JAXMPI_EXPORT void jaxmpi_note_unreceived(const Record* record) {
+  ReleaseHeld(*record->comm);
   NoteUnreceived(*record->comm);
 }
 

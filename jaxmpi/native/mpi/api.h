@@ -83,6 +83,7 @@ using Deleter = int (*)(uintptr_t comm, int key, void*, void*);
   X(Ialltoall, const void*, int, Handle, void*, int, Handle, Handle, Handle*)  \
   X(Ibarrier, Handle, Handle*)                                                 \
   X(Improbe, int, int, Handle, int*, Handle*, Status*)                         \
+  X(Imrecv, void*, int, Handle, Handle*, Handle*)                              \
   X(Iprobe, int, int, Handle, int*, Status*)                                   \
   X(Irecv, void*, int, Handle, int, int, Handle, Handle*)                      \
   X(Isend, const void*, int, Handle, int, int, Handle, Handle*)                \
@@ -116,7 +117,8 @@ using Deleter = int (*)(uintptr_t comm, int key, void*, void*);
 #define JAXMPI_INTEGERS(X)                                                    \
   X(ANY_SOURCE) X(ANY_TAG) X(PROC_NULL) X(UNDEFINED) X(ERR_TRUNCATE)          \
   X(world_rank) X(world_size) X(max_tag) X(handle_bytes)                      \
-  X(overruns) X(polls_faster)                                                 \
+  X(overruns) \
+  X(loses_wildcards) X(polls_faster)                                                 \
   X(status_bytes) X(status_source_word) X(status_tag_word)
 // clang-format on
 

@@ -11,6 +11,7 @@
 #include "ops/shadow_messages.h"
 #include "shadow/outbox.h"
 #include "shadow/progress.h"
+#include "shadow/wildcards.h"
 
 namespace jaxmpi {
 namespace {
@@ -77,12 +78,12 @@ void Recv(const Call& c, Channel channel, bool last) {
     Receipt receipt;
     uint64_t posted = RequestsPosted();
     Awaiting awaiting(c.receiving, from.peer, from.tag);
-    Poll([&] {
-      return MayReceive(c, c.signature, from, wrapping, c.out().bytes());
-    });
     Handle request;
-    c.Check(mpi.Irecv(parcel.data, parcel.count, parcel.type, from.peer,
-                      from.tag, c.handle(), &request));
+    Poll([&] {
+      return MayReceive(c, c.signature, from, wrapping, c.out().bytes()) &&
+             TryToPost(c, parcel.data, parcel.count, parcel.type, from,
+                       request);
+    });
     receipt.code = Complete(request, receipt.status);
     Finish(c, c.signature, from, wrapping, parcel, receipt, posted);
   }
@@ -110,9 +111,7 @@ void Sendrecv(const Call& c, Text second_signature, int64_t second_digest) {
   int sent = 0, received = 0;
   Poll([&] {
     if (!listening && MayReceive(c, expected, from, inward, c.out().bytes())) {
-      c.Check(mpi.Irecv(in.data, in.count, in.type, from.peer, from.tag,
-                        c.handle(), &receive));
-      listening = true;
+      listening = TryToPost(c, in.data, in.count, in.type, from, receive);
     }
     Status ignored;
     if (!sent) c.Check(mpi.Test(&send, &sent, &ignored));

@@ -15,6 +15,7 @@
 #include "ops/operations.h"
 #include "ops/parcel.h"
 #include "shadow/progress.h"
+#include "shadow/wildcards.h"
 
 namespace jaxmpi {
 namespace {
@@ -88,7 +89,7 @@ Request& Find(const Call& c, const Envelope& ticket, bool incoming) {
 
 // Under the lock.
 bool IsComplete(Request& request) {
-  if (!request.complete) {
+  if (!request.complete && !IsHeld(request.handle)) {
     int done = 0;
     Receipt& receipt = request.receipt;
     receipt.code = mpi.Test(&request.handle, &done, &receipt.status);
@@ -160,10 +161,7 @@ void Irecv(const Call& c, Channel channel, bool alone) {
   Request prepared = Prepare(c, channel, /*incoming=*/true);
   std::lock_guard lock(mutex);
   Request& request = Open(std::move(prepared), from);
-  Array wire = request.wire(c.in());
-  Extent extent(c, wire);
-  c.Check(mpi.Irecv(wire.data, extent.count, extent.type, from.peer, from.tag,
-                    c.handle(), &request.handle));
+  PostOrHold(c, request.wire(c.in()), from, request.handle);
   if (request.wrapping == Wrapping::kLabelled && from.peer != mpi.PROC_NULL) {
     unlabelled[request.order] = &request;
   }

@@ -5,6 +5,7 @@
 #include "core/periodic_thread.h"
 #include "shadow/inbox.h"
 #include "shadow/outbox.h"
+#include "shadow/wildcards.h"
 
 namespace jaxmpi {
 namespace {
@@ -22,7 +23,8 @@ std::chrono::microseconds Step() {
 
 bool Progress() {
   bool sending = SweepOutbox();
-  return TakeInDerivatives() || sending;
+  bool matched = MatchHeld();
+  return TakeInDerivatives() || sending || matched;
 }
 
 void StartProgress() { thread.Start(Step); }

@@ -91,6 +91,8 @@ def _constants(world: MPI.Intracomm) -> dict[str, Any]:
   status = MPI.Status()
   status.source, status.tag = 1001, 1002
   words = status.tomemory().tolist()
+  is_mpich = MPI.get_vendor()[0] == "MPICH"
+  mpich_on_one_host = is_mpich and _is_on_one_host(world)
   return vars(MPI) | {
     "shadow": world.Dup(),
     "labels": world.Dup(),
@@ -100,8 +102,9 @@ def _constants(world: MPI.Intracomm) -> dict[str, Any]:
     "max_tag": max_tag,
     "handle_bytes": MPI._sizeof(MPI.Comm),
     "overruns": MPI.get_vendor()[0] == "Open MPI",  # See native/ops/parcel.h.
-    # See native/ops/polled.h.
-    "polls_faster": MPI.get_vendor()[0] == "MPICH" and _is_on_one_host(world),
+    "polls_faster": mpich_on_one_host,  # See native/ops/polled.h.
+    # See native/shadow/wildcards.h.
+    "loses_wildcards": is_mpich and not mpich_on_one_host,
     "status_bytes": MPI._sizeof(MPI.Status),
     "status_source_word": words.index(status.source),
     "status_tag_word": words.index(status.tag),
