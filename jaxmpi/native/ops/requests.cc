@@ -161,7 +161,9 @@ void Irecv(const Call& c, Channel channel, bool alone) {
   Request prepared = Prepare(c, channel, /*incoming=*/true);
   std::lock_guard lock(mutex);
   Request& request = Open(std::move(prepared), from);
-  PostOrHold(c, request.wire(c.in()), from, request.handle);
+  if (PostOrHold(c, request.wire(c.in()), from, request.handle)) {
+    StartProgress();  // The sender may block while we are in some other call.
+  }
   if (request.wrapping == Wrapping::kLabelled && from.peer != mpi.PROC_NULL) {
     unlabelled[request.order] = &request;
   }

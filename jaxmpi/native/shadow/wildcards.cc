@@ -6,7 +6,6 @@
 #include <optional>
 
 #include "core/extent.h"
-#include "shadow/progress.h"
 
 namespace jaxmpi {
 namespace {
@@ -94,18 +93,18 @@ bool TryToPost(const Call& c, void* data, int count, Handle type,
   return true;
 }
 
-void PostOrHold(const Call& c, const Array& array, const Envelope& from,
+bool PostOrHold(const Call& c, const Array& array, const Envelope& from,
                 Handle& request) {
   Receive receive{c.comm, from, array, &request};
   if (mpi.loses_wildcards) {
     std::lock_guard lock(mutex);
     if (MustProbe(c, from)) {
       held.push_back(receive);
-      // Its sender may block while this rank is in some other call.
-      return StartProgress();
+      return true;
     }
   }
   PostNow(c, receive);
+  return false;
 }
 
 bool IsHeld(const Handle& request) {

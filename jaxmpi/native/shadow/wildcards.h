@@ -17,8 +17,9 @@ namespace jaxmpi {
 bool TryToPost(const Call& call, void* data, int count, Handle type,
                const Envelope& from, Handle& request);
 
-// MPI_Irecv, now or later. `request` is set once `IsHeld` is false of it.
-void PostOrHold(const Call& call, const Array& array, const Envelope& from,
+// MPI_Irecv, now or later. Returns true for later, and then sets `request` by
+// the time that `IsHeld` is false of it.
+bool PostOrHold(const Call& call, const Array& array, const Envelope& from,
                 Handle& request);
 
 bool IsHeld(const Handle& request);
