@@ -32,12 +32,12 @@ using namespace std::chrono_literals;
 
 // Keeps messages moving, and calls `meanwhile`, until the request is complete.
 void Await(Handle request, void (*meanwhile)()) {
-  for (int done = 0;; std::this_thread::sleep_for(200us)) {
+  for (int done = 0;;) {
     Status status;
     Call().Check(mpi.Test(&request, &done, &status));
     if (done) return;
     meanwhile();
-    Progress();
+    if (!Progress()) std::this_thread::sleep_for(200us);
   }
 }
 

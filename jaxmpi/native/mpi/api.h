@@ -117,8 +117,7 @@ using Deleter = int (*)(uintptr_t comm, int key, void*, void*);
 #define JAXMPI_INTEGERS(X)                                                    \
   X(ANY_SOURCE) X(ANY_TAG) X(PROC_NULL) X(UNDEFINED) X(ERR_TRUNCATE)          \
   X(world_rank) X(world_size) X(max_tag) X(handle_bytes)                      \
-  X(overruns) \
-  X(loses_wildcards) X(polls_faster)                                                 \
+  X(overruns) X(loses_wildcards) X(polls_faster)                              \
   X(status_bytes) X(status_source_word) X(status_tag_word)
 // clang-format on
 
