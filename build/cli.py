@@ -36,6 +36,13 @@ from project import (
 
 _DEMO_LIMIT_SECONDS = 600
 # Each family of operations when staged, and messages and requests directly.
+_HELD_RECEIVES = [
+  f"tests/mpi/wildcards_test.py::WildcardsTest::test_{name}"
+  for name in (
+    "free_is_put_off_until_a_request_has_its_message",
+    "later_receive_of_mpi4py_takes_the_later_message",
+  )
+]
 _SANITIZED_SAMPLE = [
   "tests/mpi/staging_test.py",
   "tests/mpi/messages_test.py::MessagesTest",
@@ -46,6 +53,7 @@ _SANITIZED_SAMPLE = [
   "tests/mpi/on_global_test.py::OnGlobalTest::test_fft_is_by_alltoall2",
   "tests/mpi/load_test.py::LoadTest",
   "tests/mpi/failures_test.py::ExitTest",
+  *_HELD_RECEIVES,
 ]
 
 
@@ -109,7 +117,8 @@ def test_sanitized(selection: str) -> None:
 
 
 def test_races(selection: str) -> None:
-  _test_under("thread", _words(selection) or ["tests/mpi/threads_test.py"])
+  sample = ["tests/mpi/threads_test.py", *_HELD_RECEIVES]
+  _test_under("thread", _words(selection) or sample)
 
 
 def test_hosts(delay: str, selection: str) -> None:

@@ -16,6 +16,7 @@ _ADDRESSES = "10.77.0.1", "10.77.0.2"
 _HALOS_AND_CHECKS = (
   *("tests/mpi/grid_test.py::GridTest", "tests/mpi/hosts_test.py"),
   *("tests/mpi/mistakes_test.py", "tests/mpi/right_jobs_test.py"),
+  "tests/mpi/wildcards_test.py",
 )
 _LEAST_BYTES = 100_000  # By shared memory, the self-test sends 17,000.
 

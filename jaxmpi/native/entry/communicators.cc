@@ -51,7 +51,6 @@ JAXMPI_EXPORT void jaxmpi_set_id(Record* record, int64_t id) {
 }
 
 JAXMPI_EXPORT void jaxmpi_note_unreceived(const Record* record) {
-  ReleaseHeld(*record->comm);
   NoteUnreceived(*record->comm);
 }
 
@@ -72,7 +71,25 @@ JAXMPI_EXPORT bool jaxmpi_is_in_use(const Record* record) {
   ForEachCall([&](const Call& call, Running&) {
     used |= call.comm == record->comm.get();
   });
-  return used;
+  return used || HasHeld(*record->comm);
+}
+
+JAXMPI_EXPORT bool jaxmpi_holds_receives() { return AnyHeld(); }
+
+// Returns false if it must be tried again.
+JAXMPI_EXPORT bool jaxmpi_stay_behind_held(const Record* record,
+                                           int* source_and_tag) {
+  int &source = source_and_tag[0], &tag = source_and_tag[1];
+  bool can_match = (source == mpi.ANY_SOURCE ||
+                    (source >= 0 && source < record->comm->size)) &&
+                   (tag == mpi.ANY_TAG || (tag >= 0 && tag <= mpi.max_tag));
+  if (!can_match) return true;  // From PROC_NULL, or mpi4py raises.
+  auto from =
+      StayBehindHeld({.comm = record->comm.get()}, {source, tag, 0, 0, 0, 0});
+  if (!from) return false;
+  source = from->peer;
+  tag = from->tag;
+  return true;
 }
 
 struct ForeignCall {

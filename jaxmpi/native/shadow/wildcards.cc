@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <list>
 #include <mutex>
-#include <optional>
 
+#include "core/envelope.h"
 #include "core/extent.h"
 
 namespace jaxmpi {
@@ -22,7 +22,7 @@ using Receives = std::list<Receive>;
 std::mutex mutex;
 auto& held = *new Receives;  // In the order of their calls.
 
-// Under the lock, as are the next three.
+// Under the lock, as are the next four.
 bool MustProbe(const Call& c, const Envelope& from) {
   if (from.peer == mpi.PROC_NULL) return false;
   return from.peer == mpi.ANY_SOURCE ||
@@ -36,9 +36,9 @@ std::optional<Status> Probe(const Call& c, const Envelope& from) {
   return found ? std::optional(status) : std::nullopt;
 }
 
-// Matches a message, unless a receive before `place` might want it.
-std::optional<Handle> Claim(const Call& c, const Envelope& from,
-                            Receives::iterator place) {
+// Finds a message, unless a receive before `place` might want it.
+std::optional<Status> ProbeBehind(const Call& c, const Envelope& from,
+                                  Receives::iterator place) {
   auto status = Probe(c, from);
   auto comes_first = [&](auto& r) {
     return r.comm == c.comm && Probe(c, r.from);
@@ -46,6 +46,13 @@ std::optional<Handle> Claim(const Call& c, const Envelope& from,
   if (!status || std::any_of(held.begin(), place, comes_first)) {
     return std::nullopt;
   }
+  return status;
+}
+
+std::optional<Handle> Claim(const Call& c, const Envelope& from,
+                            Receives::iterator place) {
+  auto status = ProbeBehind(c, from, place);
+  if (!status) return std::nullopt;
   int found = 0;
   Handle message;
   c.Check(mpi.Improbe(status->source(), status->tag(), c.handle(), &found,
@@ -68,13 +75,6 @@ bool Match() {
   return held.size() < before;
 }
 
-void PostNow(const Call& c, const Receive& receive) {
-  Extent extent(c, receive.array);
-  c.Check(mpi.Irecv(receive.array.data, extent.count, extent.type,
-                    receive.from.peer, receive.from.tag, c.handle(),
-                    receive.request));
-}
-
 }  // namespace
 
 bool TryToPost(const Call& c, void* data, int count, Handle type,
@@ -95,15 +95,16 @@ bool TryToPost(const Call& c, void* data, int count, Handle type,
 
 bool PostOrHold(const Call& c, const Array& array, const Envelope& from,
                 Handle& request) {
-  Receive receive{c.comm, from, array, &request};
   if (mpi.loses_wildcards) {
     std::lock_guard lock(mutex);
     if (MustProbe(c, from)) {
-      held.push_back(receive);
+      held.push_back({c.comm, from, array, &request});
       return true;
     }
   }
-  PostNow(c, receive);
+  Extent extent(c, array);
+  c.Check(mpi.Irecv(array.data, extent.count, extent.type, from.peer, from.tag,
+                    c.handle(), &request));
   return false;
 }
 
@@ -120,13 +121,32 @@ bool MatchHeld() {
   return lock && Match();
 }
 
-void ReleaseHeld(const Communicator& comm) {
+bool AnyHeld() {
   std::lock_guard lock(mutex);
-  while (Match()) continue;
-  held.remove_if([&](const Receive& receive) {
-    if (receive.comm == &comm) PostNow(Call{.comm = receive.comm}, receive);
-    return receive.comm == &comm;
-  });
+  return !held.empty();
+}
+
+bool HasHeld(const Communicator& comm) {
+  std::lock_guard lock(mutex);
+  Match();
+  return std::ranges::any_of(held, [&](auto& r) { return r.comm == &comm; });
+}
+
+std::optional<Envelope> StayBehindHeld(const Call& c, const Envelope& from) {
+  auto competes = [&](auto& r) {
+    return r.comm == c.comm && TagsMatch(r.from.tag, from.tag) &&
+           (r.from.peer == from.peer || r.from.peer == mpi.ANY_SOURCE ||
+            from.peer == mpi.ANY_SOURCE);
+  };
+  std::lock_guard lock(mutex);
+  Match();
+  if (std::ranges::none_of(held, competes)) return from;
+  auto status = ProbeBehind(c, from, held.end());
+  if (!status) return std::nullopt;
+  Envelope narrowed = from;
+  narrowed.peer = status->source();
+  narrowed.tag = status->tag();
+  return narrowed;
 }
 
 }  // namespace jaxmpi

@@ -9,6 +9,8 @@
 #ifndef JAXMPI_SHADOW_WILDCARDS_H_
 #define JAXMPI_SHADOW_WILDCARDS_H_
 
+#include <optional>
+
 #include "core/call.h"
 
 namespace jaxmpi {
@@ -27,8 +29,13 @@ bool IsHeld(const Handle& request);
 // Posts those whose messages have come. Returns whether there were any.
 bool MatchHeld();
 
-// Leaves them to MPI, since nothing can probe a communicator that is freed.
-void ReleaseHeld(const Communicator& comm);
+bool AnyHeld();
+bool HasHeld(const Communicator& comm);
+
+// For a receive or a probe of mpi4py's. Returns `from`, narrowed if need be, so
+// that it cannot match the message of a held receive. Returns nothing if that
+// must be tried again.
+std::optional<Envelope> StayBehindHeld(const Call& call, const Envelope& from);
 
 }  // namespace jaxmpi
 

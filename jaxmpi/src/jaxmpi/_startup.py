@@ -21,6 +21,7 @@ from jaxmpi._runtime import (
   hashing,
   library,
   mpi4py_calls,
+  mpi4py_receives,
   queued,
   settings,
   threads,
@@ -45,6 +46,8 @@ def start() -> None:
   communicators.release_at_finalize()
   hashing.install()
   mpi4py_calls.install()
+  if library.loses_wildcards:
+    mpi4py_receives.install()
   threads.keep_apart()
 
   # JAX then takes the user's line, and not one of ours, as a call's source.

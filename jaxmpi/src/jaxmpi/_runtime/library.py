@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import threading
 from ctypes import (
   CFUNCTYPE,
@@ -44,12 +45,16 @@ native.jaxmpi_set_id.argtypes = [c_void_p, c_int64]
 native.jaxmpi_note_unreceived.argtypes = [c_void_p]
 native.jaxmpi_is_in_use.argtypes = [c_void_p]
 native.jaxmpi_is_in_use.restype = c_bool
+native.jaxmpi_holds_receives.restype = c_bool
+native.jaxmpi_stay_behind_held.argtypes = [c_void_p, ctypes.POINTER(c_int)]
+native.jaxmpi_stay_behind_held.restype = c_bool
 native.jaxmpi_remove_communicator.argtypes = [c_void_p]
 native.jaxmpi_set_status.argtypes = [c_int, c_void_p]
 native.jaxmpi_new_frame.restype = c_void_p
 
 # `load` sets these.
 max_tag = 0
+loses_wildcards = False  # See native/shadow/wildcards.h.
 parameters: dict[str, list[str]] = {}  # Their names, for each handler.
 
 
@@ -60,9 +65,10 @@ def target(handler: str) -> str:
 
 def load(world: MPI.Intracomm) -> None:
   """Points the library at mpi4py's MPI, and XLA at the library's handlers."""
-  global max_tag
+  global max_tag, loses_wildcards
   max_tag = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
   constants = _constants(world)
+  loses_wildcards = constants["loses_wildcards"]
 
   @CFUNCTYPE(c_int64, c_char_p)
   def constant(name: bytes) -> int:
@@ -103,8 +109,7 @@ def _constants(world: MPI.Intracomm) -> dict[str, Any]:
     "handle_bytes": MPI._sizeof(MPI.Comm),
     "overruns": MPI.get_vendor()[0] == "Open MPI",  # See native/ops/parcel.h.
     "polls_faster": mpich_on_one_host,  # See native/ops/polled.h.
-    # See native/shadow/wildcards.h.
-    "loses_wildcards": is_mpich and not mpich_on_one_host,
+    "loses_wildcards": is_mpich and not mpich_on_one_host and _may_use_ucx(),
     "status_bytes": MPI._sizeof(MPI.Status),
     "status_source_word": words.index(status.source),
     "status_tag_word": words.index(status.tag),
@@ -116,6 +121,12 @@ def _is_on_one_host(world: MPI.Intracomm) -> bool:
   is_all = host.size == world.size
   host.Free()
   return is_all
+
+
+def _may_use_ucx() -> bool:
+  is_built_in = re.search(r"MPICH Device:.*ucx", MPI.Get_library_version())
+  chosen = os.environ.get("MPIR_CVAR_CH4_NETMOD", "")
+  return bool(is_built_in) and chosen.lower() != "ofi"
 
 
 def _register(handler: bytes, names: bytes, address: int) -> None:

@@ -129,7 +129,8 @@ def _deferring(method: Method) -> Method:
   """Puts `Free` off while another thread has calls to run.
 
   They may use the communicator. But to wait for them could hang, as they may
-  instead wait for what this thread does next.
+  instead wait for what this thread does next. A receive that is held back puts
+  it off too, as nothing can probe a communicator that is freed.
   """
 
   def free(comm: MPI.Comm) -> None:
