@@ -205,8 +205,7 @@ class ExitTest(parameterized.TestCase):
   @parameterized.parameters("pass", "MPI.Finalize()")
   def test_threads_end_before_mpi_starts_to(self, ending):
     hook = self.enter_context(tempfile.TemporaryDirectory()) + "/hook.so"
-    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", hook]
-    subprocess.run(command, input=SAY_THREADS, text=True, check=True)
+    launcher.compile_c(SAY_THREADS, hook)
     job = launcher.run_script(
       1,
       f"""

@@ -59,6 +59,12 @@ def run(ranks, *args, env=None):
   return subprocess.CompletedProcess(job.args, job.returncode, stdout, stderr)
 
 
+def compile_c(source, library):
+  """Makes the shared library at the path `library`."""
+  command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
+  subprocess.run(command, input=source, text=True, check=True)
+
+
 PRELUDE = """\
 import jax, jax.numpy as jnp, jaxmpi
 from mpi4py import MPI

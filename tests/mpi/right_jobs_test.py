@@ -190,11 +190,7 @@ class RightJobsTest(parameterized.TestCase):
   def test_library_with_another_mpi_is_not_called(self):
     with tempfile.TemporaryDirectory() as folder:
       stub = pathlib.Path(folder, "stub.so")
-      subprocess.run(
-        ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", stub],
-        input=b"int MPI_Allreduce(void) { return 0; }",
-        check=True,
-      )
+      launcher.compile_c("int MPI_Allreduce(void) { return 0; }", stub)
       source = (
         "from mpi4py import MPI; import ctypes, sys\n"
         f"ctypes.CDLL(sys.argv[1], {ctypes.RTLD_GLOBAL})\n"
