@@ -5,7 +5,6 @@ They run with so little patience that each pause outlasts it several times.
 
 import ctypes
 import pathlib
-import subprocess
 import tempfile
 
 import launcher
