@@ -1,5 +1,6 @@
-"""One job of speed.py: times a library, mpi4py and the C loop on one operation.
+"""One job of speed.py: times a library on one operation.
 
+jaxmpi's job also times mpi4py, the C loop and a pure call, in turns with it.
 Rank 0 prints a line of JSON for each size.
 """
 
@@ -101,16 +102,17 @@ def main(name: str, op: str, c_library: str, turns: str) -> None:
     x = np.random.default_rng(COMM.rank).random(shape, np.float32)
     on_device = jax.device_put(x)
     makers: dict[str, Callable[[int], Run]] = {
-      "C": functools.partial(c_loop, c_library, op, x),
-      "mpi4py": functools.partial(mpi4py_loop, op, x),
       f"{name} loop": functools.partial(in_jit, step, on_device),
       f"{name} call": functools.partial(in_python, jax.jit(step), on_device),
       f"{name} eager": functools.partial(in_python, step, on_device),
     }
+    if name == "jaxmpi":
+      makers["C"] = functools.partial(c_loop, c_library, op, x)
+      makers["mpi4py"] = functools.partial(mpi4py_loop, op, x)
     want = expected(op, x, 3)
     for contender, make in makers.items():
       np.testing.assert_allclose(make(3)(), want, 1e-5, err_msg=contender)
-    if size == SIZES[0]:
+    if name == "jaxmpi" and size == SIZES[0]:
       pure = jax.jit(lambda x: x + 1)
       makers["pure call"] = functools.partial(in_python, pure, on_device)
     # A run of the largest maps fresh memory, which many calls must outweigh.

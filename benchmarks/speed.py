@@ -2,7 +2,8 @@
 
 Run it as `make bench`, on a quiet machine: MPI polls while it waits. The two
 libraries need different JAXes, so their jobs take turns, on 2 bound ranks. Each
-checks its results. A figure is the median of all turns' times for each call.
+checks its results. A time is the median of all turns'. A ratio is the median of
+each turn's ratio, since the speed of a shared machine drifts.
 """
 
 import argparse
@@ -18,8 +19,8 @@ import tempfile
 
 from matplotlib.figure import Figure
 
-# The median microseconds of each contender, for each operation and size.
-type Table = dict[tuple[str, int], dict[str, float]]
+# Each contender's seconds for a call in each turn, for each operation and size.
+type Table = dict[tuple[str, int], dict[str, list[float]]]
 
 HERE = pathlib.Path(__file__).parent
 BIN = pathlib.Path(sys.executable).parent
@@ -39,8 +40,7 @@ def on_two_ranks(env: dict[str, str], script: str, *args: object) -> str:
 
 def measure(libraries: dict[str, dict[str, str]], rounds: int) -> Table:
   """`libraries` gives each one's changes to the environment."""
-  times: dict[tuple[str, int], dict[str, list[float]]]
-  times = collections.defaultdict(lambda: collections.defaultdict(list))
+  times: Table = collections.defaultdict(lambda: collections.defaultdict(list))
   with tempfile.TemporaryDirectory() as folder:
     loop = pathlib.Path(folder, "loop.so")
     flags = "-O2", "-shared", "-fPIC", "-o"
@@ -52,17 +52,25 @@ def measure(libraries: dict[str, dict[str, str]], rounds: int) -> Table:
         for size, turns in map(json.loads, output.splitlines()):
           for contender, seconds in turns.items():
             times[op, size][contender] += seconds
-  return {
-    row: {name: 1e6 * statistics.median(turns) for name, turns in cells.items()}
-    for row, cells in times.items()
-  }
+  return times
+
+
+def microseconds(turns: list[float]) -> float:
+  return 1e6 * statistics.median(turns)
+
+
+def ratio(ours: list[float], theirs: list[float]) -> float:
+  return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
 def markdown(table: Table) -> str:
   names = list({name: None for cells in table.values() for name in cells})
   lines = [["operation", "bytes", *names], ["---"] * (2 + len(names))]
   for (op, size), cells in table.items():
-    figures = [f"{cells[name]:.2f}" if name in cells else "" for name in names]
+    figures = [
+      f"{microseconds(cells[name]):.2f}" if name in cells else ""
+      for name in names
+    ]
     lines.append([op, str(size), *figures])
   text = ["Microseconds for each call.\n"]
   text += [f"| {' | '.join(line)} |" for line in lines]
@@ -73,7 +81,7 @@ def markdown(table: Table) -> str:
   for small_only in False, True:
     for ours, theirs in pairs:
       ratios = [
-        cells[ours] / cells[theirs]
+        ratio(cells[ours], cells[theirs])
         for cells in table.values()
         if theirs in cells and ("pure call" in cells or not small_only)
       ]
@@ -96,7 +104,7 @@ def plot(table: Table, path: pathlib.Path) -> None:
     rows = {size: cells for (name, size), cells in table.items() if name == op}
     for name in rows[max(rows)]:
       who, _, way = name.partition(" ")
-      times = [cells[name] for cells in rows.values()]
+      times = [microseconds(cells[name]) for cells in rows.values()]
       style = styles.get(way, "-")
       axes.loglog(list(rows), times, style, color=colors[who], label=name, ms=3)
     axes.set(title=op, xlabel="bytes")
@@ -108,7 +116,7 @@ def plot(table: Table, path: pathlib.Path) -> None:
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument("stock", help="a folder that holds stock JAX")
-  parser.add_argument("--rounds", type=int, default=2)
+  parser.add_argument("--rounds", type=int, default=4)
   parser.add_argument("--out", type=pathlib.Path, default=HERE / "results")
   args = parser.parse_args()
   libraries: dict[str, dict[str, str]] = {"jaxmpi": {}}
