@@ -140,6 +140,19 @@ class NonblockingTest(RankTest):
 
     self.assertClose(jax.jit(jax.grad(f))(steps), ring()[1] + steps)
 
+  def test_requests_after_a_burst_and_beside_one_that_stays_open(self):
+    @jax.jit
+    def shift_all(xs):
+      return jax.lax.map(lambda r: jaxmpi.wait(r)[0], jax.lax.map(post, xs))
+
+    left, right = ring()
+    burst = np.arange(60_000.0)  # Enough for the table to give its memory back.
+    self.assertClose(shift_all(rank + burst), left + burst)
+    late = jaxmpi.irecv(0.0, left, tag=7)
+    self.assertClose(shift_all(rank + burst[:200]), left + burst[:200])
+    jaxmpi.send(10.0 + rank, right, tag=7)
+    self.assertClose(jaxmpi.wait(late), 10.0 + left)
+
   def test_long_messages_of_two_dtypes_in_any_order(self):
     left, right = ring()
     xs = [np.full(5000, rank, dtype) for dtype in (float, int, int, float)]

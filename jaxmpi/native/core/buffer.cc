@@ -18,6 +18,7 @@ int64_t spare_bytes = 0;
 }  // namespace
 
 Buffer::Buffer(int64_t bytes) : capacity_(bytes) {
+  if (bytes <= std::ssize(few_)) return;
   std::lock_guard lock(mutex);
   for (size_t i = spare.size(); i-- > 0;) {
     if (bytes <= spare[i].first && spare[i].first <= 2 * bytes) {

@@ -5,6 +5,7 @@
 #include "core/envelope.h"
 #include "core/poll.h"
 #include "core/status.h"
+#include "ops/nonblocking.h"
 #include "ops/operations.h"
 #include "ops/parcel.h"
 #include "ops/requests.h"
