@@ -136,6 +136,22 @@ class WildcardsTest(parameterized.TestCase):
       """,
     )
 
+  def test_receive_of_mpi4py_takes_a_message_that_came_first(self):
+    self.check(
+      """
+      import numpy as np, pytest
+      got, status = np.zeros(1), MPI.Status()
+      if rank == 0:
+        world.Probe(1)
+        with pytest.raises(TypeError):
+          world.Recv("no buffer")
+        world.Recv(got, status=status)
+        assert (got, status.source, status.tag) == (3, 1, 4), got
+      else:
+        world.Send(got + 3, 0, 4)
+      """,
+    )
+
   def test_receive_of_mpi4py_does_not_wait_for_ours(self):
     self.check(
       """

@@ -29,6 +29,7 @@ _RAISES = {
 
 
 def install() -> None:
+  patching.set_attribute(MPI.Comm, "Recv", _probing(vars(MPI.Comm)["Recv"]))
   for name in _WAITS | _RETURNS.keys() | _RAISES:
     method = vars(MPI.Comm)[name]
     patching.set_attribute(MPI.Comm, name, _queued(method, name, "self"))
@@ -36,6 +37,26 @@ def install() -> None:
     like = "Improbe" if name in _RETURNS else "Mprobe"
     method = _queued(vars(MPI.Message)[name].__func__, like, "comm")
     patching.set_attribute(MPI.Message, name, classmethod(method))
+
+
+def _probing(method: Method) -> Method:
+  """Spares `Recv` the fault, as it may have waited until its message came."""
+
+  @functools.wraps(method)
+  def call(
+    self: MPI.Comm,
+    buf: Any,
+    source: int = MPI.ANY_SOURCE,
+    tag: int = MPI.ANY_TAG,
+    status: MPI.Status | None = None,
+  ) -> None:
+    if source == MPI.ANY_SOURCE:
+      self.Recv_init(buf).Free()  # A bad buffer raises before a message goes.
+      self.Mprobe(source, tag).Recv(buf, status)
+    else:
+      method(self, buf, source, tag, status)
+
+  return call
 
 
 def _queued(method: Method, name: str, comm_parameter: str) -> Method:
