@@ -31,6 +31,7 @@ void CompleteOldest(bool incoming) {
     passed = posted;
     return;
   }
+  if (AnyHeld()) return;  // Each test would probe for all of those.
   for (; passed < posted; ++passed) {
     auto next = requests.find((passed + 1) & INT32_MAX);
     if (next == requests.end() || next->second.incoming != incoming) continue;
