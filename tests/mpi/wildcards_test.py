@@ -147,8 +147,14 @@ class WildcardsTest(parameterized.TestCase):
           world.Recv("no buffer")
         world.Recv(got, status=status)
         assert (got, status.source, status.tag) == (3, 1, 4), got
+        for tag, room in (5, None), (6, bytearray(99)):
+          world.Probe(1)
+          assert world.recv(room, status=status) == str(tag)
+          assert (status.source, status.tag) == (1, tag)
       else:
         world.Send(got + 3, 0, 4)
+        world.send("5", 0, 5)
+        world.send("6", 0, 6)
       """,
     )
 

@@ -29,7 +29,9 @@ _RAISES = {
 
 
 def install() -> None:
-  patching.set_attribute(MPI.Comm, "Recv", _probing(vars(MPI.Comm)["Recv"]))
+  for name, receive in ("Recv", _receive_buffer), ("recv", _receive_object):
+    method = _probing(vars(MPI.Comm)[name], receive)
+    patching.set_attribute(MPI.Comm, name, method)
   for name in _WAITS | _RETURNS.keys() | _RAISES:
     method = vars(MPI.Comm)[name]
     patching.set_attribute(MPI.Comm, name, _queued(method, name, "self"))
@@ -39,22 +41,30 @@ def install() -> None:
     patching.set_attribute(MPI.Message, name, classmethod(method))
 
 
-def _probing(method: Method) -> Method:
-  """Spares `Recv` the fault, as it may have waited until its message came."""
+def _receive_buffer(comm: MPI.Comm, buf: Any, tag: int, status: Any) -> None:
+  comm.Recv_init(buf).Free()  # A bad buffer raises before a message goes.
+  comm.Mprobe(tag=tag).Recv(buf, status)
+
+
+def _receive_object(comm: MPI.Comm, buf: Any, tag: int, status: Any) -> Any:
+  del buf  # It is only room for the pickle, which a probe makes needless.
+  return comm.mprobe(tag=tag).recv(status)
+
+
+def _probing(method: Method, receive: Method) -> Method:
+  """Takes a message from ANY_SOURCE by a matched probe, which loses none."""
 
   @functools.wraps(method)
   def call(
     self: MPI.Comm,
-    buf: Any,
+    buf: Any = None,
     source: int = MPI.ANY_SOURCE,
     tag: int = MPI.ANY_TAG,
     status: MPI.Status | None = None,
-  ) -> None:
+  ) -> Any:
     if source == MPI.ANY_SOURCE:
-      self.Recv_init(buf).Free()  # A bad buffer raises before a message goes.
-      self.Mprobe(source, tag).Recv(buf, status)
-    else:
-      method(self, buf, source, tag, status)
+      return receive(self, buf, tag, status)
+    return method(self, buf, source, tag, status)
 
   return call
 
