@@ -35,7 +35,6 @@ from project import (
 )
 
 _DEMO_LIMIT_SECONDS = 600
-# Each family of operations when staged, and messages and requests directly.
 _HELD_RECEIVES = [
   f"tests/mpi/wildcards_test.py::WildcardsTest::test_{name}"
   for name in (
@@ -43,6 +42,7 @@ _HELD_RECEIVES = [
     "later_receive_of_mpi4py_takes_the_later_message",
   )
 ]
+# Each family of operations when staged, and messages and requests directly.
 _SANITIZED_SAMPLE = [
   "tests/mpi/staging_test.py",
   "tests/mpi/messages_test.py::MessagesTest",
