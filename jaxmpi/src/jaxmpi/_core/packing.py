@@ -133,7 +133,9 @@ class Packed:
     groups = self._grouped.groups
     for (dtype, group), y in zip(groups.items(), buffers, strict=True):
       shapes = tuple(self._shapes[i] for i in group)
-      rows = y.astype(dtype).reshape(lead + y.shape[-1:])
+      # XLA's GPU compiler fails on a bool that goes straight to a packed dtype.
+      rows = y.astype(whole_bytes(dtype)).astype(dtype)
+      rows = rows.reshape(lead + y.shape[-1:])
       for i, leaf in zip(group, columns.split(rows, shapes), strict=True):
         leaves[i] = leaf
     return self._grouped.rebuild(leaves)
