@@ -138,7 +138,8 @@ ON_BLOCKS = {
     x[..., None] * np.array([0.5, 1], ndmin=x.ndim + 1) * x.mean()
   ),
   "iota": lambda x, a, k: (
-    x * lax.broadcasted_iota(float, x.shape, a) + jnp.empty(x.shape) * 0
+    x * lax.broadcasted_iota(float, x.shape, a)
+    + jnp.isnan(jnp.empty(x.shape)) * 0
   ),
   "sum": lambda x, a, k: x.sum(a),
   "extrema": lambda x, a, k: x.max(a) - x.min() + lax.stop_gradient(x).prod(a),
