@@ -6,6 +6,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import launcher
 import numpy as np
 from absl.testing import absltest
 from harness import MPI, RankTest, jaxmpi, random, rank, ring, size
@@ -102,6 +103,7 @@ class CommunicatorsTest(RankTest):
       comm.Free()
       self.assertEqual(got, want)
 
+  @launcher.needs_direct_calls
   def test_new_communicator_reuses_the_eager_calls_of_a_freed_one(self):
     def use(key):
       comm = MPI.COMM_WORLD.Split(0, key)
@@ -125,6 +127,7 @@ class CommunicatorsTest(RankTest):
         array.delete()
     self.assertEqual(jaxmpi.sendrecv(rank, 0, *ring()), ring()[0])
 
+  @launcher.needs_direct_calls
   def test_loop_in_place_copies_nothing(self):
     for step in jaxmpi.allreduce, functools.partial(jaxmpi.bcast, root=0):
       loop = lambda x: jax.lax.fori_loop(0, 5, lambda _, x: step(x), x)
@@ -150,6 +153,7 @@ class CommunicatorsTest(RankTest):
       got = list(pool.map(work, [1.0, 2.0], comms))
     self.assertEqual(got, [[1.0] * 10, [2.0] * 10])
 
+  @launcher.needs_direct_calls
   def test_eager_calls_share_one_trace(self):
     x = jnp.ones(3)
 

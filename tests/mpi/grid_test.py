@@ -117,6 +117,7 @@ class GridTest(RankTest):
       grid.slices,
     )
 
+  @launcher.needs_direct_calls
   def test_loop_copies_no_block(self):
     grid = jaxmpi.Grid((100 * size, 100), periodic=True, dims=(size, 1))
     f = lambda u: lax.fori_loop(0, 3, lambda _, u: grid.exchange(u), u)

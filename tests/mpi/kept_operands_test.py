@@ -4,6 +4,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import launcher
 import numpy as np
 from absl.testing import absltest, parameterized
 from harness import MPI, RankTest, jaxmpi, random, rank, size
@@ -65,6 +66,7 @@ class KeptOperandsTest(RankTest):
   @parameterized.product(
     call=[CALLS[0][1], CALLS[1][1], exchange], donate=[False, True]
   )
+  @launcher.needs_direct_calls
   def test_xla_copies_nothing(self, call, donate):
     x = jnp.ones(SHAPE, np.float32)
     f = jax.jit(lambda x: call(call(x)), donate_argnums=[0] * donate)

@@ -6,17 +6,21 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import unittest
 
 TIME_LIMIT = 180  # Seconds. Only a hang should reach it, on a busy machine too.
 # The path that a GPU's arrays take, with the diagnostics on.
 STAGED = {"JAXMPI_STAGE": "1", "JAXMPI_CHECK": "1", "JAXMPI_TIMEOUT": "150"}
+ON_GPU = os.environ.get("JAXMPI_TEST_GPU") == "1"
+needs_direct_calls = unittest.skipIf(ON_GPU, "A GPU calls back to the host.")
 
 
 def start(ranks, *args, env=None, **options):
   """Starts `python *args` on `ranks` ranks."""
   mpiexec = pathlib.Path(sys.executable).with_name("mpiexec")
   settings = {
-    "JAX_PLATFORMS": "cpu",
+    "JAX_PLATFORMS": "cuda,cpu" if ON_GPU else "cpu",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The ranks share one GPU.
     # Waiting ranks sleep, as there may be more of them than cores.
     "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
     "OMPI_MCA_mpi_yield_when_idle": "1",

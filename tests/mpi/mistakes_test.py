@@ -361,6 +361,9 @@ DEADLOCKS = {
     "PJRT_NPROC",
   ),
 }
+if launcher.ON_GPU:  # A host callback has no such pool, and is not serialized.
+  del DEADLOCKS["threads_that_fill_the_pool"]
+  del MISTAKES["program_of_another_rank"]
 
 
 class MistakesTest(parameterized.TestCase):

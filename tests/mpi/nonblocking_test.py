@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import launcher
 import numpy as np
 from absl.testing import absltest, parameterized
 from harness import MPI, RankTest, calls, jaxmpi, random, rank, ring, size
@@ -140,6 +141,7 @@ class NonblockingTest(RankTest):
 
     self.assertClose(jax.jit(jax.grad(f))(steps), ring()[1] + steps)
 
+  @launcher.needs_direct_calls
   def test_requests_after_a_burst_and_beside_one_that_stays_open(self):
     @jax.jit
     def shift_all(xs):

@@ -47,7 +47,8 @@ def serial_solve(b):
 
 
 def handlers(f, *args):
-  return re.findall(r"@jaxmpi_(\w+)", jax.jit(f).lower(*args).as_text())
+  lowered = jax.jit(f).trace(*args).lower(lowering_platforms=("cpu",))
+  return re.findall(r"@jaxmpi_(\w+)", lowered.as_text())
 
 
 class OnGlobalTest(RankTest):
@@ -220,6 +221,7 @@ class OnGlobalTest(RankTest):
     )
     self.assertClose(got, f(1.0, whole)[rows().slices])
 
+  @launcher.needs_direct_calls
   def test_cg_makes_two_reductions_in_a_step_and_no_other_call(self):
     f = jaxmpi.on_global(
       lambda b: linalg.cg(lambda u: b * u, b)[0], rows(), rows()

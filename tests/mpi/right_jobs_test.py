@@ -144,6 +144,13 @@ JOBS = {
     assert jax.grad(lambda x: x * call(3.0 if rank else x))(1.0) == 4 + 2 * peer
     """,
 }
+# A program with a host callback holds its caller, and cannot be serialized.
+CPU_ONLY = {
+  "main_thread_that_sends_later_by_mpi4py",
+  "free_while_a_thread_waits_for_what_follows",
+  "serialized_gradient_with_a_receive_posted",
+  "exported_function_with_a_constant_input",
+}
 
 
 class RightJobsTest(parameterized.TestCase):
@@ -153,6 +160,8 @@ class RightJobsTest(parameterized.TestCase):
 
   @parameterized.named_parameters((name, name) for name in JOBS)
   def test_ends_well(self, name):
+    if launcher.ON_GPU and name in CPU_ONLY:
+      self.skipTest("A GPU calls back to the host.")
     ranks = 2 + ("third_rank" in name) + 2 * ("fourth_rank" in name)
     self.assertEndsWell(launcher.run_impatient(ranks, JOBS[name]))
 

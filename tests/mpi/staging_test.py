@@ -21,7 +21,7 @@ class SwitchTest(RankTest):
 
   def test_lowers_to_a_host_callback(self):
     text = jax.jit(jaxmpi.allreduce).lower(1.0).as_text()
-    self.assertIn("python_cpu_callback", text)
+    self.assertRegex(text, "python_[cg]pu_callback")
     self.assertNotIn("jaxmpi_Allreduce", text)
 
 

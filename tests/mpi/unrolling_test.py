@@ -4,6 +4,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import launcher
 import numpy as np
 from absl.testing import absltest, parameterized
 from harness import RankTest, jaxmpi, random, rank, ring, size
@@ -77,6 +78,7 @@ class UnrollingTest(RankTest):
       self.assertEqual(log, list(range(n)))
 
   @parameterized.parameters(*COUNTED)
+  @launcher.needs_direct_calls
   def test_main_loop_copies_nothing(self, loop):
     f = jax.jit(lambda x: loop(lambda _, x: jaxmpi.alltoall(x), x, 100))
     text = f.lower(jnp.ones((size, 4096), np.float32)).compile().as_text()
