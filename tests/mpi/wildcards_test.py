@@ -145,6 +145,8 @@ class WildcardsTest(parameterized.TestCase):
         world.Probe(1)
         with pytest.raises(TypeError):
           world.Recv("no buffer")
+        with pytest.raises(TypeError):
+          world.Recv()
         world.Recv(got, status=status)
         assert (got, status.source, status.tag) == (3, 1, 4), got
         for tag, room in (5, None), (6, bytearray(99)):
