@@ -21,7 +21,7 @@ class SwitchTest(RankTest):
 
   def test_lowers_to_a_host_callback(self):
     text = jax.jit(jaxmpi.allreduce).lower(1.0).as_text()
-    self.assertRegex(text, "python_[cg]pu_callback")
+    self.assertIn(f"python_{jax.default_backend()}_callback", text)
     self.assertNotIn("jaxmpi_Allreduce", text)
 
 
