@@ -103,8 +103,9 @@ class CommunicatorsTest(RankTest):
       comm.Free()
       self.assertEqual(got, want)
 
-  @launcher.needs_direct_calls
   def test_new_communicator_reuses_the_eager_calls_of_a_freed_one(self):
+    launcher.skip_on_gpu()
+
     def use(key):
       comm = MPI.COMM_WORLD.Split(0, key)
       got = jaxmpi.allgather(rank, comm=comm)
@@ -127,8 +128,8 @@ class CommunicatorsTest(RankTest):
         array.delete()
     self.assertEqual(jaxmpi.sendrecv(rank, 0, *ring()), ring()[0])
 
-  @launcher.needs_direct_calls
   def test_loop_in_place_copies_nothing(self):
+    launcher.skip_on_gpu()
     for step in jaxmpi.allreduce, functools.partial(jaxmpi.bcast, root=0):
       loop = lambda x: jax.lax.fori_loop(0, 5, lambda _, x: step(x), x)
       x = jnp.ones((2, 4096))
@@ -153,8 +154,8 @@ class CommunicatorsTest(RankTest):
       got = list(pool.map(work, [1.0, 2.0], comms))
     self.assertEqual(got, [[1.0] * 10, [2.0] * 10])
 
-  @launcher.needs_direct_calls
   def test_eager_calls_share_one_trace(self):
+    launcher.skip_on_gpu()
     x = jnp.ones(3)
 
     def step(i):

@@ -117,8 +117,8 @@ class GridTest(RankTest):
       grid.slices,
     )
 
-  @launcher.needs_direct_calls
   def test_loop_copies_no_block(self):
+    launcher.skip_on_gpu()
     grid = jaxmpi.Grid((100 * size, 100), periodic=True, dims=(size, 1))
     f = lambda u: lax.fori_loop(0, 3, lambda _, u: grid.exchange(u), u)
     tree = [jnp.ones((102, 102)), jnp.ones((2, 102, 102))]

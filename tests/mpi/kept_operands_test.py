@@ -66,8 +66,8 @@ class KeptOperandsTest(RankTest):
   @parameterized.product(
     call=[CALLS[0][1], CALLS[1][1], exchange], donate=[False, True]
   )
-  @launcher.needs_direct_calls
   def test_xla_copies_nothing(self, call, donate):
+    launcher.skip_on_gpu()
     x = jnp.ones(SHAPE, np.float32)
     f = jax.jit(lambda x: call(call(x)), donate_argnums=[0] * donate)
     text = f.lower(x).compile().as_text()

@@ -12,7 +12,11 @@ TIME_LIMIT = 180  # Seconds. Only a hang should reach it, on a busy machine too.
 # The path that a GPU's arrays take, with the diagnostics on.
 STAGED = {"JAXMPI_STAGE": "1", "JAXMPI_CHECK": "1", "JAXMPI_TIMEOUT": "150"}
 ON_GPU = os.environ.get("JAXMPI_TEST_GPU") == "1"
-needs_direct_calls = unittest.skipIf(ON_GPU, "A GPU calls back to the host.")
+
+
+def skip_on_gpu():
+  if ON_GPU:
+    raise unittest.SkipTest("A GPU calls back to the host.")
 
 
 def start(ranks, *args, env=None, **options):

@@ -361,16 +361,17 @@ DEADLOCKS = {
     "PJRT_NPROC",
   ),
 }
-if launcher.ON_GPU:  # A host callback has no such pool, and is not serialized.
-  del DEADLOCKS["threads_that_fill_the_pool"]
-  del MISTAKES["program_of_another_rank"]
+# A host callback has no such pool, and cannot be serialized.
+CPU_ONLY = {"threads_that_fill_the_pool", "program_of_another_rank"}
 
 
 class MistakesTest(parameterized.TestCase):
   @parameterized.named_parameters(
-    (name, *case) for name, case in (MISTAKES | DEADLOCKS).items()
+    (name, name, *case) for name, case in (MISTAKES | DEADLOCKS).items()
   )
-  def test_is_named(self, ranks, source, *patterns):
+  def test_is_named(self, name, ranks, source, *patterns):
+    if name in CPU_ONLY:
+      launcher.skip_on_gpu()
     job = launcher.run_impatient(ranks, source)
     self.assertNotEqual(job.returncode, 0)
     for pattern in patterns:

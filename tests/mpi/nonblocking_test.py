@@ -141,8 +141,9 @@ class NonblockingTest(RankTest):
 
     self.assertClose(jax.jit(jax.grad(f))(steps), ring()[1] + steps)
 
-  @launcher.needs_direct_calls
   def test_requests_after_a_burst_and_beside_one_that_stays_open(self):
+    launcher.skip_on_gpu()
+
     @jax.jit
     def shift_all(xs):
       return jax.lax.map(lambda r: jaxmpi.wait(r)[0], jax.lax.map(post, xs))

@@ -46,9 +46,12 @@ def serial_solve(b):
   return solve(serial_neighbours, b)
 
 
+def lowered_for_cpu(f, *args):
+  return jax.jit(f).trace(*args).lower(lowering_platforms=("cpu",)).as_text()
+
+
 def handlers(f, *args):
-  lowered = jax.jit(f).trace(*args).lower(lowering_platforms=("cpu",))
-  return re.findall(r"@jaxmpi_(\w+)", lowered.as_text())
+  return re.findall(r"@jaxmpi_(\w+)", lowered_for_cpu(f, *args))
 
 
 class OnGlobalTest(RankTest):
@@ -221,12 +224,11 @@ class OnGlobalTest(RankTest):
     )
     self.assertClose(got, f(1.0, whole)[rows().slices])
 
-  @launcher.needs_direct_calls
   def test_cg_makes_two_reductions_in_a_step_and_no_other_call(self):
     f = jaxmpi.on_global(
       lambda b: linalg.cg(lambda u: b * u, b)[0], rows(), rows()
     )
-    text = jax.jit(f).lower(random(N)[rows().slices]).as_text()
+    text = lowered_for_cpu(f, random(N)[rows().slices])
     loop = text.partition("stablehlo.while")[2]
     self.assertEqual(re.findall(r"@jaxmpi_(\w+)", loop), ["Allreduce"] * 2)
 

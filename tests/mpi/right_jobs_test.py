@@ -160,8 +160,8 @@ class RightJobsTest(parameterized.TestCase):
 
   @parameterized.named_parameters((name, name) for name in JOBS)
   def test_ends_well(self, name):
-    if launcher.ON_GPU and name in CPU_ONLY:
-      self.skipTest("A GPU calls back to the host.")
+    if name in CPU_ONLY:
+      launcher.skip_on_gpu()
     ranks = 2 + ("third_rank" in name) + 2 * ("fourth_rank" in name)
     self.assertEndsWell(launcher.run_impatient(ranks, JOBS[name]))
 

@@ -78,8 +78,8 @@ class UnrollingTest(RankTest):
       self.assertEqual(log, list(range(n)))
 
   @parameterized.parameters(*COUNTED)
-  @launcher.needs_direct_calls
   def test_main_loop_copies_nothing(self, loop):
+    launcher.skip_on_gpu()
     f = jax.jit(lambda x: loop(lambda _, x: jaxmpi.alltoall(x), x, 100))
     text = f.lower(jnp.ones((size, 4096), np.float32)).compile().as_text()
     (main,) = [
